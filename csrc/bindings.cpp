@@ -33,7 +33,7 @@ std::vector<Stored> read_array(const char* name, py::handle object) {
   return values;
 }
 
-Array<int64_t> collect(const std::vector<Step>& steps, int64_t Step::*field) {
+Array<int64_t> collect(const std::vector<Step>& steps, int64_t Step::* field) {
   Array<int64_t> result(steps.size());
   int64_t* next = result.mutable_data();
   for (const Step& step : steps) *next++ = step.*field;
@@ -46,7 +46,8 @@ class Cursors {
     require(Array<int64_t>::check_(object), "cursors", "a contiguous int64 array");
     auto array = py::reinterpret_borrow<py::array>(object);
     require(array.ndim() == 2 && array.shape(1) == 2 && array.writeable(), "cursors", "writeable (slots, 2)");
-    require(reinterpret_cast<std::uintptr_t>(array.data()) % alignof(Cursor) == 0, "cursors", "aligned memory");
+    require(reinterpret_cast<std::uintptr_t>(array.data()) % alignof(Cursor) == 0, "cursors",
+            "aligned memory");
     data_ = static_cast<Cursor*>(array.mutable_data());
     size_ = array.shape(0);
   }
@@ -62,7 +63,8 @@ std::vector<Step> plan_steps(const Cursors& cursors, int64_t size, int64_t hop, 
                              const std::vector<int64_t>& slots, const std::vector<int64_t>& lengths,
                              py::handle final) {
   require(row > 0 && bounded("size", size, row) && bounded("hop", hop, row), "size or hop", "at least 1");
-  const auto last = final.is_none() ? std::vector<char>(slots.size()) : read_array<bool, char>("final", final);
+  const auto last =
+      final.is_none() ? std::vector<char>(slots.size()) : read_array<bool, char>("final", final);
   require(lengths.size() == slots.size(), "chunks or lengths", "one per slot");
   require(last.size() == slots.size(), "final", "one per slot");
   std::vector<bool> seen(cursors.size());
@@ -107,7 +109,8 @@ void upload_and_run(Plan& plan, int device, Function run) {
   const py::str place(cuda ? "cuda:" + std::to_string(device) : "cpu");
   const py::object host = empty(size, "dtype"_a = bytes, "device"_a = "cpu", "pin_memory"_a = cuda);
   const py::object remote = empty(size, "dtype"_a = bytes, "device"_a = place);
-  const Launch launch = plan.stage(read_tensor("staging", host, 1).data, read_tensor("staging", remote, 1).data);
+  const Launch launch =
+      plan.stage(read_tensor("staging", host, 1).data, read_tensor("staging", remote, 1).data);
   remote.attr("copy_")(host, "non_blocking"_a = true);
   run(launch);
 }
@@ -123,26 +126,30 @@ void execute(Plan& plan, int device, int route) {
       throw std::runtime_error("a push cannot be captured in a CUDA graph, since it is planned on the host");
     }
     if (plan.empty()) return;
-    const auto stream = torch().module.attr("_C").attr("_cuda_getCurrentRawStream")(device).cast<std::uintptr_t>();
+    const auto stream =
+        torch().module.attr("_C").attr("_cuda_getCurrentRawStream")(device).cast<std::uintptr_t>();
     upload_and_run(plan, device, [&](const Launch& launch) { launch_kernel(launch, stream); });
   }
 }
 
 py::tuple push(py::handle carry_object, py::handle cursors_object, int64_t hop, py::handle slots_object,
-               py::handle chunks, py::handle lengths_object, py::handle final, py::object out_object, int route) {
+               py::handle chunks, py::handle lengths_object, py::handle final, py::object out_object,
+               int route) {
   const bool grad_enabled = torch().is_grad_enabled().cast<bool>();
   const Tensor carry = read_tensor("carry", carry_object, 4);
   const Cursors cursors(cursors_object);
-  require(carry.contiguous && carry.extent && carry.shape[0] == cursors.size() && carry.shape[1] == 2, "carry",
-          "a contiguous (slots, 2, size, width) tensor");
+  require(carry.contiguous && carry.extent && carry.shape[0] == cursors.size() && carry.shape[1] == 2,
+          "carry", "a contiguous (slots, 2, size, width) tensor");
   require(kHasCuda || carry.device == kHost, "carry", "the CPU, in a build without CUDA");
   const int64_t size = carry.shape[2], width = carry.shape[3], row = width * carry.element;
   const Geometry geometry{carry.element, row, size * row, bounded("hop", hop, row)};
   const auto slots = read_array<int64_t>("slots", slots_object);
 
   const bool packed = !lengths_object.is_none();
-  require(packed || PyList_Check(chunks.ptr()) || PyTuple_Check(chunks.ptr()), "chunks", "a list, or lengths");
-  const py::tuple items = packed ? py::tuple(py::make_tuple(chunks)) : py::tuple(py::reinterpret_borrow<py::object>(chunks));
+  require(packed || PyList_Check(chunks.ptr()) || PyTuple_Check(chunks.ptr()), "chunks",
+          "a list, or lengths");
+  const py::tuple items =
+      packed ? py::tuple(py::make_tuple(chunks)) : py::tuple(py::reinterpret_borrow<py::object>(chunks));
   auto lengths = packed ? read_array<int64_t>("lengths", lengths_object) : std::vector<int64_t>();
   std::vector<Tensor> inputs;
   inputs.reserve(items.size());
@@ -163,13 +170,15 @@ py::tuple push(py::handle carry_object, py::handle cursors_object, int64_t hop, 
   require(!packed || rows == inputs[0].shape[0], "lengths", "a sum equal to the rows of chunks");
   const int64_t total = bytes / geometry.frame;
 
-  if (out_object.is_none()) out_object = carry_object.attr("new_empty")(py::make_tuple(total, size, width));
+  const bool fresh = out_object.is_none();
+  if (fresh) out_object = carry_object.attr("new_empty")(py::make_tuple(total, size, width));
   const Tensor out = read_tensor("out", out_object, 3, grad_enabled);
   require(out.dtype == carry.dtype && out.device == carry.device, "out", "the store's dtype and device");
   require(out.contiguous && out.shape[0] >= total && out.shape[1] == size && out.shape[2] == width, "out",
           "a contiguous (at least frames, size, width) tensor");
   require(!out.overlaps(carry), "out", "memory outside the store");
   for (const Tensor& input : inputs) require(!out.overlaps(input), "out", "memory outside chunks");
+  if (fresh && out.device == kHost) advise_huge_pages(out.data, out.extent);
 
   Plan plan(geometry, steps.size());
   char* frames = out.data;
@@ -216,7 +225,8 @@ PYBIND11_MODULE(_native, module) {
   module.attr("EMULATE_DEVICE_CHUNKS") = int{kEmulateDeviceChunks};
   module.attr("EMULATE_HOST_CHUNKS") = int{kEmulateHostChunks};
   module.def("covers_cuda", covers_cuda, "device"_a);
-  module.def("count", count, "cursors"_a, "size"_a, "hop"_a, "row_bytes"_a, "slots"_a, "lengths"_a, "final"_a);
+  module.def("count", count, "cursors"_a, "size"_a, "hop"_a, "row_bytes"_a, "slots"_a, "lengths"_a,
+             "final"_a);
   module.def("push", push, "carry"_a, "cursors"_a, "hop"_a, "slots"_a, "chunks"_a, "lengths"_a, "final"_a,
              "out"_a, "route"_a = int{kNative});
   py::register_local_exception_translator([](std::exception_ptr error) {

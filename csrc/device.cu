@@ -15,15 +15,15 @@ constexpr int64_t kMaxBlocks = 1 << 20;
 template <class Vector>
 __global__ void __launch_bounds__(kBlock) frame_streams(const Launch launch) {
   const int64_t stride = int64_t{gridDim.x} * kBlock;
-  for (int64_t thread = int64_t{blockIdx.x} * kBlock + threadIdx.x; thread < launch.threads; thread += stride) {
+  for (int64_t thread = int64_t{blockIdx.x} * kBlock + threadIdx.x; thread < launch.threads;
+       thread += stride) {
     run_thread<Vector>(launch, thread);
   }
 }
 
 const void* kernel_for(int size) {
-  return with_vector(size, [](auto vector) {
-    return reinterpret_cast<const void*>(&frame_streams<decltype(vector)>);
-  });
+  return with_vector(
+      size, [](auto vector) { return reinterpret_cast<const void*>(&frame_streams<decltype(vector)>); });
 }
 
 }  // namespace
@@ -43,7 +43,8 @@ void launch_kernel(const Launch& launch, std::uintptr_t stream) {
   const cudaError_t error = cudaLaunchKernel(kernel_for(launch.vector), dim3(blocks), dim3(kBlock), arguments,
                                              0, reinterpret_cast<cudaStream_t>(stream));
   if (error != cudaSuccess) {
-    throw std::runtime_error(std::string("the framing kernel failed to launch: ") + cudaGetErrorString(error));
+    throw std::runtime_error(std::string("the framing kernel failed to launch: ") +
+                             cudaGetErrorString(error));
   }
 }
 

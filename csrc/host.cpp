@@ -3,6 +3,10 @@
 #include <algorithm>
 #include <cstring>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 namespace fastenc {
 namespace {
 
@@ -96,6 +100,14 @@ Launch Plan::stage(char* host, const char* device) {
   while (lanes < kMaxLanes && lanes < per_window) lanes *= 2;
   const int64_t tiles = divide_up(per_window, lanes), job_count = jobs_.size();
   return {g, reinterpret_cast<const Job*>(device), job_count, tiles, windows_ * tiles * lanes, lanes, vector};
+}
+
+void advise_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] int64_t size) {
+#ifdef MADV_HUGEPAGE
+  constexpr int64_t kHugePage = 2 << 20;
+  const int64_t skip = -reinterpret_cast<std::uintptr_t>(data) % kHugePage;
+  if (size >= 2 * kHugePage) madvise(data + skip, (size - skip) / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
 }
 
 void emulate(const Launch& launch) {

@@ -45,6 +45,9 @@ class Plan {
   int64_t windows_ = 0;
 };
 
+// Asks for huge pages for a large, fresh output, whose page faults would cost several times the copy.
+void advise_huge_pages(char* data, int64_t size);
+
 // Runs the kernel's threads on the CPU, for tests.
 void emulate(const Launch& launch);
 

@@ -32,7 +32,7 @@ struct Tensor {
   int device = kHost;  // Or a CUDA ordinal.
   int dtype = 0;
   int64_t element = 0;
-  int64_t extent = 0;                    // Bytes from the first element to past the last.
+  int64_t extent = 0;                      // Bytes from the first element to past the last.
   int64_t shape[4] = {}, strides[4] = {};  // Strides are in bytes, and dense where they have no effect.
   bool contiguous = true;
 
@@ -93,7 +93,8 @@ inline Tensor read_tensor(const char* name, py::handle object, int rank, bool gr
   if (source->device_type == kCudaMemory) {
     tensor.device = source->device_index;
   } else {
-    require(source->device_type == kCpuMemory || source->device_type == kPinnedMemory, name, "CPU or CUDA memory");
+    require(source->device_type == kCpuMemory || source->device_type == kPinnedMemory, name,
+            "CPU or CUDA memory");
   }
   require(source->type_lanes == 1 && source->type_bits && source->type_bits % 8 == 0, name, "whole bytes");
   tensor.dtype = source->type_code << 8 | source->type_bits;
@@ -102,7 +103,8 @@ inline Tensor read_tensor(const char* name, py::handle object, int rank, bool gr
   int64_t dense = tensor.element, extent = tensor.element;
   for (int i = rank - 1; i >= 0; --i) {
     const int64_t size = tensor.shape[i] = source->shape[i];
-    tensor.strides[i] = size > 1 && source->strides ? bounded(name, source->strides[i], tensor.element) : dense;
+    tensor.strides[i] =
+        size > 1 && source->strides ? bounded(name, source->strides[i], tensor.element) : dense;
     tensor.contiguous &= tensor.strides[i] == dense;
     if (size > 1) extent = bounded(name, size - 1, tensor.strides[i], extent);
     dense = bounded(name, dense, size);

@@ -1,0 +1,1 @@
+"""The encoders: their parameters, under upstream's names, and the order of their ops."""

@@ -1,0 +1,126 @@
+"""How utterances are cut into overlapping blocks, as index tables.
+
+A block is stored as `size + 1` rows: its frames, then its context vector. Upstream puts the previous block's
+context in front as row 0; here that row is read by index. An utterance that fits one block has no context.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastenc.layout import Layout, readable
+
+
+class Geometry(NamedTuple):
+    size: int
+    hop: int
+    look_ahead: int
+
+    @property
+    def past(self) -> int:
+        return self.size - self.hop - self.look_ahead
+
+    def count(self, frames: Tensor) -> Tensor:
+        """How many blocks cover utterances of these lengths."""
+        beyond = (frames - self.size).clamp(min=0)
+        return (beyond + self.hop - 1) // self.hop + (frames > 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Spans:
+    """Stretches of rows that attend among themselves."""
+
+    queries: Layout
+    keys: Layout  # A prefix of each span.
+    context: Tensor | None  # For each block, the row that stands in for its last key.
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    geometry: Geometry
+    first: Tensor  # For each block, the row of its first frame,
+    count: Tensor  # how many real frames it has,
+    number: Tensor  # and how many blocks of its utterance came before.
+    spans: Spans
+    rows: int  # The blocks' rows, then one spare row for each stream's carried context.
+
+
+def make_blocks(
+    geometry: Geometry,
+    first: Tensor,
+    count: Tensor,
+    number: Tensor,
+    plain: Tensor,
+    context: Tensor,
+    spare: int = 0,
+) -> Blocks:
+    """`plain` marks the blocks that are a whole utterance, or empty, and so have no context."""
+    height = geometry.size + 1
+    rows = Layout.padded(torch.where(plain, count, height), height)
+    if readable(plain) and not plain.any():
+        rows = replace(rows, even=True)
+    return Blocks(geometry, first, count, number, Spans(rows, rows, context), rows.rows + spare)
+
+
+def cut(geometry: Geometry, frames: Layout, owners: Layout, done: Tensor | None = None) -> Blocks:
+    """Blocks over each item's frames; `owners` has a row for each block.
+
+    For streams, `done` counts the blocks that came before these frames.
+    """
+    item, index, height = owners.item, owners.position, geometry.size + 1
+    lengths, offset = frames.lengths[item], index * geometry.hop
+    count = (lengths - offset).clamp(0, geometry.size) * owners.inside
+    number = index if done is None else index + done[item]
+    plain = ((lengths <= geometry.size) & (number == 0)) | ~owners.inside
+    # The very first block takes its own context.
+    context = (torch.arange(owners.rows, device=item.device) - (index > 0).long()) * height + geometry.size
+    if done is not None:
+        context = torch.where((index == 0) & (number > 0), owners.rows * height + item, context)
+    return make_blocks(
+        geometry,
+        frames.starts[item] + offset,
+        count,
+        number,
+        plain,
+        context,
+        0 if done is None else len(done),
+    )
+
+
+def emitted_rows(
+    geometry: Geometry, owners: Layout, outputs: Layout, skipped: Tensor | None = None
+) -> Tensor:
+    """For each output frame, the block row that holds it. Each item's first `skipped` frames went out earlier."""
+    item = outputs.item
+    t = outputs.position if skipped is None else outputs.position + skipped[item]
+    index = ((t - geometry.past) // geometry.hop).minimum(owners.lengths[item] - 1).clamp(min=0)
+    rows = (owners.starts[item] + index) * (geometry.size + 1) + t - index * geometry.hop
+    return rows if outputs.dense else torch.where(outputs.inside, rows, -1)
+
+
+class Unfolded(NamedTuple):
+    """Spans in upstream's form, for what must see row 0: a convolution across rows, or a user's module."""
+
+    layout: Layout
+    source: Tensor | None  # For each row, the stored row that it repeats, or -1.
+    attended: Tensor | None  # The same, but -1 for row 0, which attends to nothing.
+    stored: Tensor | None  # For each stored row, its row here.
+    contextual: Tensor  # For each span, whether it has a row 0.
+
+
+def unfold(spans: Spans, rows: int) -> Unfolded:
+    queries = spans.queries
+    if spans.context is None:
+        return Unfolded(queries, None, None, None, torch.zeros_like(queries.lengths, dtype=torch.bool))
+    contextual = queries.lengths == queries.pitch
+    layout = replace(Layout.padded(queries.lengths + contextual, queries.pitch + 1), even=queries.even)
+    within = layout.position - contextual[layout.item].long()
+    attended = torch.where(layout.inside & (within >= 0), queries.starts[layout.item] + within, -1)
+    source = torch.where(within < 0, spans.context[layout.item], attended)
+    stored = layout.starts[queries.item] + queries.position + contextual[queries.item]
+    stored = torch.nn.functional.pad(
+        torch.where(queries.inside, stored, -1), (0, rows - queries.rows), value=-1
+    )
+    return Unfolded(layout, source, attended, stored, contextual)

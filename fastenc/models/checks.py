@@ -1,0 +1,59 @@
+"""Checks on what users pass to a model."""
+
+from numbers import Integral
+
+import torch
+from torch import Tensor, nn
+
+from fastenc import transfer
+from fastenc.errors import InputError
+from fastenc.layout import readable
+
+
+def check_shape(name: str, x: object, *axes: int | str) -> None:
+    """A number in `axes` must match; a name stands for any size."""
+    expected = f"({', '.join(map(str, axes))}{',' * (len(axes) == 1)})"
+    if not isinstance(x, Tensor):
+        raise InputError(f"{name} is a {type(x).__name__}; expected a tensor of shape {expected}")
+    if x.dim() != len(axes) or any(
+        got != n for got, n in zip(x.shape, axes, strict=True) if not isinstance(n, str)
+    ):
+        raise InputError(f"{name} has shape {tuple(x.shape)}; expected {expected}")
+
+
+def check_matches_weights(name: str, x: Tensor, model: nn.Module, dtype: bool = True) -> None:
+    """The input is on the weights' device, and has their dtype unless autocast will convert both."""
+    weight = next(model.parameters(), None)
+    if dtype and not x.is_floating_point():
+        raise InputError(f"{name} has dtype {x.dtype}; expected a floating-point tensor")
+    if weight is None:
+        return
+    if x.device != weight.device:
+        raise InputError(f"{name} is on {x.device}; expected {weight.device}, where the weights are")
+    converted = torch.is_autocast_enabled(x.device.type) and torch.float64 not in (x.dtype, weight.dtype)
+    if dtype and x.dtype != weight.dtype and not converted:
+        raise InputError(f"{name} has dtype {x.dtype}; expected {weight.dtype}, as the weights have")
+
+
+def check_at_least(least: int, **values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, Integral) or int(value) < least:
+            raise InputError(f"{name} is {value!r}; expected an integer of at least {least}")
+
+
+def check_multiple(name: str, value: int, of_name: str, of: int) -> None:
+    check_at_least(1, **{name: value, of_name: of})
+    if value % of:
+        raise InputError(f"{name} is {value}; expected a multiple of {of_name}, which is {of}")
+
+
+def check_lengths(name: str, lengths: Tensor, batch: Tensor) -> Tensor:
+    """Absolute lengths along axis 1 of `batch`, as a fresh int64 tensor on the planning device."""
+    check_shape(name, lengths, len(batch))
+    width, lengths = batch.shape[1], transfer.for_planning(lengths, batch.device)
+    if readable(lengths):
+        for item, length in enumerate(lengths.tolist()):
+            if not 0 <= length <= width or length % 1:
+                raise InputError(f"{name}[{item}] is {length}; expected a whole number from 0 to {width}")
+    # A recorded graph cannot raise, so there the kernels must be kept in bounds.
+    return lengths.long().clamp(0, width)

@@ -1,0 +1,140 @@
+"""Which child modules may be read as parameters, and how the others are called.
+
+Ops read a layer's tensors and never call it. That is right only for a stock layer: one that the user has not
+replaced, subclassed, hooked or quantised.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeGuard, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules import module as hooks
+
+from fastenc import settings, tracing
+from fastenc.parameters import BatchNorm, Dense, LayerNorm
+
+Kind = TypeVar("Kind", bound=nn.Module)
+
+
+def unhooked(module: nn.Module) -> bool:
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or hooks._global_forward_hooks
+        or hooks._global_forward_pre_hooks
+        or hooks._global_backward_hooks
+        or hooks._global_backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def stock(module: object, kind: type[Kind]) -> TypeGuard[Kind]:
+    return type(module) is kind and unhooked(module)
+
+
+def _affine(module: nn.Module, shape: tuple[int, ...] | None) -> tuple[Tensor, Tensor] | None:
+    weight, bias = module.weight, module.bias
+    for tensor in (weight, bias):
+        # A subclass, such as a quantised weight, has its own idea of what a product is.
+        if type(tensor) not in (nn.Parameter, Tensor) and not (
+            tensor is not None and torch.compiler.is_compiling()
+        ):
+            return None
+    assert isinstance(weight, Tensor) and isinstance(bias, Tensor)  # noqa: PT018
+    return (weight.contiguous(), bias.contiguous()) if shape is None or weight.shape == shape else None
+
+
+def linear_of(module: object, shape: tuple[int, int] | None = None) -> Dense | None:
+    tensors = _affine(module, shape) if stock(module, nn.Linear) else None
+    return tensors and Dense(*tensors)
+
+
+def convolution_of(
+    module: object, kind: type[nn.Conv1d | nn.Conv2d], stride: int = 1, padding: int = 0, plain: bool = True
+) -> Dense | None:
+    """A stock convolution with this stride and padding. A `plain` one has no dilation and no groups."""
+    if not stock(module, kind) or module.padding_mode != "zeros":
+        return None
+    if {*module.stride} != {stride} or {*module.padding} != {padding} or len({*module.kernel_size}) > 1:
+        return None
+    if plain and (module.groups != 1 or {*module.dilation} != {1}):
+        return None
+    tensors = _affine(module, None)
+    return tensors and Dense(*tensors)
+
+
+def batch_norm_of(module: object, width: int) -> BatchNorm | None:
+    """A stock BatchNorm that is using its running statistics."""
+    if not (stock(module, nn.BatchNorm1d) or stock(module, nn.SyncBatchNorm)) or module.training:
+        return None
+    tensors, mean, variance = _affine(module, (width,)), module.running_mean, module.running_var
+    if tensors is None or mean is None or variance is None:
+        return None
+    return BatchNorm(*tensors, mean.contiguous(), variance.contiguous(), module.eps)
+
+
+def layer_norm_of(module: object, width: int) -> LayerNorm | None:
+    if not stock(module, nn.LayerNorm):
+        return None
+    tensors = _affine(module, (width,))
+    return tensors and LayerNorm(*tensors, module.eps)
+
+
+def dropout_of(module: object, kind: type[nn.Dropout | nn.Dropout1d] = nn.Dropout) -> float | None:
+    """The rate at which a stock dropout is dropping."""
+    return (module.p if module.training else 0.0) if stock(module, kind) else None
+
+
+def ignores_padding(model: nn.Module) -> bool:
+    return not model.training and settings.current.padding == "ignore"
+
+
+def call(module: nn.Module, /, *args: Any, **keywords: Any) -> Any:
+    """Call a child that no op stands for."""
+    tracing.record(
+        type(module).__name__, "module", "training, hooked, replaced, or a layer that no op stands for"
+    )
+    return module(*args, **keywords)
+
+
+class _Handover(threading.local):
+    def __init__(self) -> None:
+        self.value: tuple[nn.Module | None, Any] = None, None
+
+
+_handover = _Handover()
+
+
+@contextmanager
+def handing(module: nn.Module, plan: Any) -> Iterator[None]:
+    """Give a hooked fastenc child the batch's plan, which upstream's signatures have no place for."""
+    before, _handover.value = _handover.value, (module, plan)
+    try:
+        yield
+    finally:
+        _handover.value = before
+
+
+def handed(module: nn.Module) -> Any:
+    recipient, plan = _handover.value
+    return plan if recipient is module else None
+
+
+def by_length(function: Callable[[Tensor, Tensor], Tensor], batch: Tensor, lengths: Tensor) -> Tensor:
+    """Keep padding from a module that mixes frames: call `function(items, their indices)` once per length.
+
+    Time is axis 1. The results are padded with zeros to the longest.
+    """
+    groups = {length: (lengths == length).nonzero()[:, 0] for length in lengths.unique().tolist() if length}
+    results = [function(batch[items, :length], items) for length, items in groups.items()]
+    longest = max(result.shape[1] for result in results)
+    joined = torch.cat([F.pad(result, (0, 0, 0, longest - result.shape[1])) for result in results])
+    return joined.new_zeros(len(batch), *joined.shape[1:]).index_copy(
+        0, torch.cat([*groups.values()]), joined
+    )

@@ -1,0 +1,1 @@
+"""ESPnet's contextual block Transformer."""

@@ -1,0 +1,102 @@
+"""The block core: a stack of layers over blocks, for whole utterances and for streams alike.
+
+It knows nothing of the layer type. A layer is a function of the rows and of the pass that they belong to.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastenc.blocks import Spans, Unfolded, unfold
+from fastenc.errors import InputError
+from fastenc.layout import take
+from fastenc.models import children
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """One trip through the layers."""
+
+    spans: Spans
+    rows: int
+    items: int
+    wanted: Tensor | None  # The last layer's rows that anyone reads; None for all.
+    # For streams: given a layer's number and input, fills the spare rows and saves the newest contexts.
+    carry: Callable[[int, Tensor], Tensor] | None = None
+
+    @cached_property
+    def unfolded(self) -> Unfolded:
+        return unfold(self.spans, self.rows)
+
+
+RunLayer = Callable[[nn.Module, Tensor, Pass, Tensor | None], Tensor]
+
+
+class Layers(nn.Sequential):
+    """The encoder's layers. It is called only when it has hooks, and only by its encoder."""
+
+    def forward(self, x: Tensor, mask: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+        if (handed := children.handed(self)) is None:
+            raise InputError(
+                "encoders was called by itself; expected a call of the encoder, which cuts the blocks"
+            )
+        run, run_layer = handed
+        y = _in_turn(self, _fold(x, run), run, run_layer, None)
+        return _unfolded_inputs(y, run)[0].view_as(x), mask, False, None, None, False, len(self)
+
+
+def _in_turn(layers: nn.Module, x: Tensor, run: Pass, run_layer: RunLayer, wanted: Tensor | None) -> Tensor:
+    stack = list(layers._modules.values())
+    for number, layer in enumerate(stack):
+        assert layer is not None
+        if run.carry is not None:
+            x = run.carry(number, x)
+        x = run_layer(layer, x, run, wanted if number == len(stack) - 1 else None)
+    return x if stack else take(x, wanted)
+
+
+def run_layers(layers: nn.Module, x: Tensor, run: Pass, run_layer: RunLayer) -> Tensor:
+    """The wanted rows of the last layer's output."""
+    if type(layers) not in (Layers, nn.Sequential, nn.ModuleList):
+        raise InputError(
+            f"encoders is a {type(layers).__name__}; expected a sequence of layers, which may be wrapped"
+        )
+    if type(layers) is not Layers or children.unhooked(layers):
+        return _in_turn(layers, x, run, run_layer, run.wanted)
+    with children.handing(layers, (run, run_layer)):
+        return take(call_unfolded(layers, x, run, pointwise=True), run.wanted)
+
+
+def _unfolded_inputs(x: Tensor, run: Pass) -> tuple[Tensor, Tensor]:
+    """Upstream's (spans, rows, width) blocks, and their attention mask."""
+    layout, source, _, _, contextual = run.unfolded
+    mask = run.spans.keys.mask(layout.longest)[:, None]
+    if run.spans.context is not None:
+        mask = mask & ~(contextual[:, None] & (torch.arange(layout.longest, device=x.device) == 0))[..., None]
+    return layout.pad(take(x, source), layout.longest), mask
+
+
+def _fold(y: Tensor, run: Pass) -> Tensor:
+    return take(run.unfolded.layout.unpad(y.flatten(0, -3)), run.unfolded.stored)
+
+
+def call_unfolded(module: nn.Module, x: Tensor, run: Pass, pointwise: bool) -> Tensor:
+    """Call a module as upstream calls a layer. Unless only its attention mixes rows, it never sees padding."""
+    layout = run.unfolded.layout
+    blocks, mask = _unfolded_inputs(x, run)
+    if not (pointwise or layout.even):
+
+        def alone(part: Tensor, which: Tensor) -> Tensor:
+            length = part.shape[1]
+            return children.call(module, part, mask[which, :length, :length].contiguous())[0].view_as(part)
+
+        y = children.by_length(alone, blocks, layout.lengths)
+        return _fold(nn.functional.pad(y, (0, 0, 0, layout.longest - y.shape[1])), run)
+    if run.spans.context is not None:
+        items = run.items if len(blocks) % run.items == 0 else 1
+        blocks, mask = blocks.unflatten(0, (items, -1)), mask.unflatten(0, (items, -1))
+    return _fold(children.call(module, blocks, mask)[0].view_as(blocks), run)

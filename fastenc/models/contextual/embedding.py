@@ -1,0 +1,139 @@
+"""The input layers: from features or tokens to frames of the model's width."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from fastenc import ops
+from fastenc.errors import InputError
+from fastenc.layout import Layout
+from fastenc.models import children
+from fastenc.precision import norm_dtype
+
+Count = TypeVar("Count", int, Tensor)
+Convolutions = Sequence[tuple[int, int]]  # (size, stride) of each
+SUBSAMPLERS: dict[str, Convolutions] = {
+    "conv2d": ((3, 2), (3, 2)),
+    "conv2d6": ((3, 2), (5, 3)),
+    "conv2d8": ((3, 2), (3, 2), (3, 2)),
+}
+
+
+def subsampled(length: Count, convolutions: Convolutions) -> Count:
+    """The outputs that `length` inputs give."""
+    for size, stride in convolutions:
+        length = (length - size) // stride + 1
+    return length * (length > 0)
+
+
+class Conv2dSubsamplingWOPosEnc(nn.Module):
+    """Strided convolutions over (time, frequency), then a Linear."""
+
+    def __init__(self, idim: int, odim: int, convolutions: Convolutions) -> None:
+        super().__init__()
+        bins = subsampled(idim, convolutions)
+        if not bins:
+            raise InputError(
+                f"input_size is {idim}; expected enough features for convolutions {convolutions}"
+            )
+        self.kernels, self.strides = (list(values) for values in zip(*convolutions, strict=True))
+        self.conv = nn.Sequential()
+        for size, stride in convolutions:
+            self.conv.append(nn.Conv2d(odim if self.conv else 1, odim, size, stride)).append(nn.ReLU())
+        self.out = nn.Linear(odim * bins, odim)
+
+    def forward(self, x: Tensor, x_mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        y = self.out(self.conv(x[:, None]).transpose(1, 2).flatten(2))
+        if x_mask is None:
+            return y, None
+        lengths = subsampled(x_mask.sum(2, keepdim=True), list(zip(self.kernels, self.strides, strict=True)))
+        return y, torch.arange(y.shape[1], device=y.device) < lengths
+
+
+def make_input_layer(
+    kind: str | None, inputs: int, width: int, dropout: float, padding_idx: int
+) -> nn.Module | None:
+    if kind in SUBSAMPLERS:
+        return Conv2dSubsamplingWOPosEnc(inputs, width, SUBSAMPLERS[kind])
+    if kind == "linear":
+        return nn.Sequential(nn.Linear(inputs, width), nn.LayerNorm(width), nn.Dropout(dropout), nn.ReLU())
+    if kind == "embed":
+        return nn.Sequential(nn.Embedding(inputs, width, padding_idx=padding_idx))
+    if kind is not None:
+        raise InputError(
+            f"input_layer is {kind!r}; expected one of {[*SUBSAMPLERS, 'linear', 'embed', None]}"
+        )
+    return None
+
+
+@dataclass(frozen=True, eq=False)
+class Embedding:
+    """The tables that take a padded batch to frames."""
+
+    layouts: tuple[Layout, ...]  # The batch's, then the output's of each convolution after the first.
+    packing: Tensor | None  # With no convolutions: for each frame, its row of the batch, or -1.
+
+    @property
+    def frames(self) -> Layout:
+        return self.layouts[-1]
+
+    @staticmethod
+    def plan(lengths: Tensor, width: int, convolutions: Convolutions) -> "Embedding":
+        source = Layout.uniform(len(lengths), width, lengths.device).prefix(lengths)
+        if convolutions:
+            stages = [convolutions[:depth] for depth in range(2, len(convolutions) + 1)]
+            layouts = [
+                Layout.tightest(subsampled(lengths, stage), subsampled(width, stage)) for stage in stages
+            ]
+            return Embedding((source, *layouts), None)
+        frames = Layout.tightest(lengths, width)
+        packing = None if source.dense else torch.where(frames.inside, frames.rows_in_padded(width), -1)
+        return Embedding((source, frames), packing)
+
+
+def _subsample(module: nn.Module, x: Tensor, plan: Embedding) -> Tensor | None:
+    if not (children.stock(module, Conv2dSubsamplingWOPosEnc) and children.stock(module.conv, nn.Sequential)):
+        return None
+    stack, layers, channels = list(module.conv), [], 1
+    if len(stack) != 2 * len(module.strides) or not all(
+        children.stock(relu, nn.ReLU) for relu in stack[1::2]
+    ):
+        return None
+    out = children.linear_of(module.out)
+    for convolution, size, stride in zip(stack[::2], module.kernels, module.strides, strict=True):
+        layer = children.convolution_of(convolution, nn.Conv2d, stride)
+        if out is None or layer is None or layer.weight.shape != (len(out.bias), channels, size, size):
+            return None
+        layers.append(layer)
+        channels = len(out.bias)
+    assert out is not None
+    return ops.subsample(x.flatten(0, 1), plan.layouts, tuple(layers), tuple(module.strides), out)
+
+
+def _project(module: nn.Module, x: Tensor, plan: Embedding) -> Tensor | None:
+    if not children.stock(module, nn.Sequential) or len(module) != 4:
+        return None
+    layer = children.linear_of(module[0])
+    norm = layer and children.layer_norm_of(module[1], len(layer.bias))
+    dropout = children.dropout_of(module[2])
+    if layer is None or norm is None or dropout is None or not children.stock(module[3], nn.ReLU):
+        return None
+    y = ops.linear(ops.take_rows(x.flatten(0, 1), plan.packing), layer)
+    return nn.functional.dropout(ops.layer_norm(y, norm, relu=True, dtype=norm_dtype(y)), dropout)
+
+
+def embed(module: nn.Module | None, x: Tensor, plan: Embedding, subsamples: bool) -> Tensor:
+    """A padded batch to the rows of `plan.frames`."""
+    if module is None:
+        return ops.take_rows(x.flatten(0, 1), plan.packing)
+    if (rows := (_subsample if subsamples else _project)(module, x, plan)) is not None:
+        return rows
+    source = plan.layouts[0]
+    mask = source.mask(x.shape[1])
+    if not source.dense:  # Padding may hold NaN, or tokens that do not exist.
+        x = torch.where(mask if x.dim() == 2 else mask[..., None], x, 0)
+    y = children.call(module, x, mask[:, None])[0] if subsamples else children.call(module, x)
+    return plan.frames.unpad(y)

@@ -1,0 +1,64 @@
+"""The index tables for one call on whole utterances."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fastenc.blocks import Blocks, Geometry, Spans, cut, emitted_rows
+from fastenc.layout import Layout
+from fastenc.models.contextual.embedding import Convolutions, Embedding, subsampled
+
+
+@dataclass(frozen=True, eq=False)
+class Whole:
+    """Frames that attend to their whole utterance."""
+
+    spans: Spans
+    positions: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """Frames that are cut into blocks."""
+
+    blocks: Blocks
+    owners: Layout  # Each item's blocks.
+    wanted: Tensor  # For each output frame, its row among the blocks.
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    """How output frames become a padded batch."""
+
+    rows: Tensor | None  # For each row of the batch, its frame or -1, unless they are the same.
+    width: int
+    lengths: Tensor
+
+    @staticmethod
+    def plan(frames: Layout, width: int, lengths: Tensor) -> "Output":
+        return Output(
+            None if frames.dense and frames.pitch == width else frames.rows_of_padded(width), width, lengths
+        )
+
+
+def plan_whole(frames: Layout, keys: Layout) -> Whole:
+    return Whole(Spans(frames, keys, None), frames.position)
+
+
+def plan_utterances(
+    lengths: Tensor, width: int, convolutions: Convolutions, geometry: Geometry, alone: bool
+) -> tuple[Embedding, Whole | Cut, Output]:
+    """Unless each utterance is computed `alone`, padding counts as speech, as it does upstream."""
+    embedding = Embedding.plan(lengths if alone else torch.full_like(lengths, width), width, convolutions)
+    frames, counts = embedding.frames, subsampled(lengths, convolutions)
+    output = Output.plan(frames, subsampled(width, convolutions), counts)
+    if not geometry.size or frames.longest <= geometry.size:
+        return embedding, plan_whole(frames, frames if alone else frames.prefix(counts)), output
+    most = -((geometry.size - frames.longest) // geometry.hop) + 1
+    owners = Layout.tightest(geometry.count(frames.lengths), most)
+    return (
+        embedding,
+        Cut(cut(geometry, frames, owners), owners, emitted_rows(geometry, owners, frames)),
+        output,
+    )

@@ -1,0 +1,52 @@
+"""The stages between the input layer and the output, shared by utterances and streams."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastenc import ops
+from fastenc.layout import Layout, take
+from fastenc.models import children
+from fastenc.models.contextual.core import Pass, run_layers
+from fastenc.models.contextual.layer import run_layer
+from fastenc.models.contextual.plan import Cut, Output, Whole
+from fastenc.models.contextual.positions import assembled, positioned
+from fastenc.precision import compute_dtype, norm_dtype
+
+
+def transform(
+    encoder: Any,
+    x: Tensor,
+    frames: Layout,
+    plan: Whole | Cut,
+    done: int = 0,
+    carry: Callable[[int, Tensor], Tensor] | None = None,
+) -> Tensor:
+    """Frames through positions and layers, to output frames that still lack the last norm."""
+    if isinstance(plan, Whole):
+        x = positioned(encoder.pos_enc, x, frames, plan.positions)
+        run = Pass(plan.spans, len(x), frames.items, None)
+    else:
+        x = assembled(encoder, x, plan.blocks, frames, plan.owners, done)
+        run = Pass(plan.blocks.spans, len(x), frames.items, plan.wanted, carry)
+    return run_layers(encoder.encoders, x, run, run_layer)
+
+
+def emit(encoder: Any, x: Tensor, output: Output) -> Tensor:
+    """Output frames through the last norm, to a padded batch."""
+    shape = len(output.lengths), output.width, x.shape[1]
+    if not encoder.normalize_before:
+        return ops.take_rows(x, output.rows).view(shape)
+    if (norm := children.layer_norm_of(encoder.after_norm, x.shape[1])) is not None:
+        return ops.layer_norm(x, norm, output.rows, dtype=norm_dtype(x)).view(shape)
+    y = children.call(encoder.after_norm, take(x, output.rows).view(shape))
+    return y if output.rows is None else torch.where(output.rows.view(*shape[:2], 1) < 0, 0, y)
+
+
+def silence(encoder: Any, x: Tensor, width: int) -> Tensor:
+    """The output for a call that has no frame to give."""
+    like = x if x.is_floating_point() else next(encoder.parameters())
+    like = like if encoder.embed is None or like is not x else like.new_empty(0, dtype=compute_dtype(x))
+    return like.new_zeros(len(x), width, encoder.output_size(), dtype=norm_dtype(like))

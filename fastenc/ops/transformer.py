@@ -1,0 +1,130 @@
+"""The ops of the contextual block Transformer.
+
+Products run in autocast's dtype, while the residual stream keeps its own, as it does upstream.
+"""
+
+import math
+from functools import cache
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from fastenc.blocks import Blocks, Spans
+from fastenc.layout import Layout
+from fastenc.ops.dense import operand
+from fastenc.ops.dispatch import over, run, with_dropout
+from fastenc.parameters import Dense, LayerNorm
+from fastenc.precision import compute_dtype
+from fastenc.reference.add_positions import add_positions as _add_positions
+from fastenc.reference.assemble import assemble as _assemble
+from fastenc.reference.block_attention import block_attention as _block_attention
+from fastenc.reference.feed_forward import feed_forward as _feed_forward
+from fastenc.reference.layer_norm import layer_norm as _layer_norm
+from fastenc.reference.project_norm import project_norm as _project_norm
+from fastenc.reference.qkv import qkv as _qkv
+from fastenc.reference.subsample import subsample as _subsample
+
+
+def _make_frequencies(width: int, device: torch.device) -> Tensor:
+    # On the CPU, as upstream: a GPU's exp differs in the last bit, which late positions multiply.
+    exponents = torch.arange(0, width, 2, dtype=torch.float32, device="cpu")
+    return (exponents * -(math.log(10000.0) / width)).exp().to(device)
+
+
+_kept_frequencies = cache(_make_frequencies)
+
+
+def _frequencies(x: Tensor) -> Tensor:
+    return (_make_frequencies if torch.compiler.is_compiling() else _kept_frequencies)(x.shape[1], x.device)
+
+
+def subsample(
+    x: Tensor,
+    layouts: tuple[Layout, ...],
+    convolutions: tuple[Dense, ...],
+    strides: tuple[int, ...],
+    out: Dense,
+) -> Tensor:
+    """Features to frames. `layouts` holds the input's, then one for each convolution after the first."""
+
+    def limits(_: ModuleType) -> str | None:
+        usual = len(strides) > 1 and (convolutions[0].weight.shape[-1], strides[0]) == (3, 2)
+        return (
+            None if usual else "the kernel needs a 3 × 3 convolution of stride 2, and at least one after it"
+        )
+
+    return run(_subsample, operand(x).contiguous(), layouts, convolutions, strides, out, limits=limits)
+
+
+def add_positions(x: Tensor, positions: Tensor, scale: float) -> Tensor:
+    """`x * scale` plus the sinusoidal encoding of each row's position."""
+    return run(_add_positions, x.contiguous(), positions, _frequencies(x), scale)
+
+
+def assemble(frames: Tensor, blocks: Blocks, scale: float, average: bool, encode_context: bool) -> Tensor:
+    """Frames to the first layer's blocks."""
+    return run(_assemble, frames.contiguous(), blocks, _frequencies(frames), scale, average, encode_context)
+
+
+def qkv(x: Tensor, norm: LayerNorm | None, query: Dense, key: Dense, value: Dense) -> Tensor:
+    """The three projections of `norm(x)`, side by side."""
+    return run(_qkv, x.contiguous(), norm, query, key, value, compute_dtype(x))
+
+
+def block_attention(projected: Tensor, spans: Spans, heads: int, dropout: float = 0.0) -> Tensor:
+    """Attention within each span, over the output of `qkv`."""
+
+    def limits(kernel: ModuleType) -> str | None:
+        return with_dropout(dropout) or over(
+            "the head size", projected.shape[1] // (3 * heads), kernel.MAX_HEAD
+        )
+
+    return run(_block_attention, projected.contiguous(), spans, heads, dropout, limits=limits)
+
+
+def project_norm(
+    x: Tensor,
+    layer: Dense,
+    residual: Tensor,
+    rows: Tensor | None,
+    norm: LayerNorm,
+    dtype: torch.dtype,
+    dropout: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """`residual + layer(x)` at the given rows, and its norm in `dtype`."""
+
+    def limits(kernel: ModuleType) -> str | None:
+        return with_dropout(dropout) or over("the width", residual.shape[1], kernel.MAX_WIDTH)
+
+    args = operand(x).contiguous(), layer, residual.contiguous(), rows, norm, dtype, dropout
+    return run(_project_norm, *args, limits=limits)
+
+
+def feed_forward(
+    x: Tensor, expand: Dense, contract: Dense, residual: Tensor, dropout: tuple[float, float] = (0.0, 0.0)
+) -> Tensor:
+    """`residual + contract(relu(expand(x)))`, with dropout rates for the hidden units and the output."""
+    args = operand(x).contiguous(), expand, contract, residual.contiguous(), dropout
+    return run(_feed_forward, *args, limits=lambda _: with_dropout(*dropout))
+
+
+def layer_norm(
+    x: Tensor,
+    norm: LayerNorm | None,
+    rows: Tensor | None = None,
+    *,
+    relu: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`relu(norm(x))` at the given rows; a negative row gives zeros."""
+    dtype = dtype or x.dtype
+    if norm is None and rows is None and not relu:
+        return x.to(dtype)
+    args = x.contiguous(), rows, norm, relu, dtype
+    return run(_layer_norm, *args, limits=lambda kernel: over("the width", x.shape[1], kernel.MAX_WIDTH))
+
+
+def take_rows(x: Tensor, rows: Tensor | None) -> Tensor:
+    """Gather rows in one launch; a negative row gives zeros."""
+    return layer_norm(x, None, rows)

@@ -1,0 +1,55 @@
+"""What the machine is good at, which decides how the reference ops arrange their arithmetic."""
+
+import platform
+
+import torch
+from torch import Tensor
+
+_ONEDNN = torch.backends.mkldnn.is_available()
+_ARM = platform.machine() in ("aarch64", "arm64")
+# Without these instructions PyTorch emulates a 16-bit product, about ten times slower than an fp32 one.
+_NATIVE = {
+    torch.bfloat16: _ONEDNN
+    and (torch.ops.mkldnn._is_mkldnn_bf16_supported() if _ARM else torch.cpu._is_avx512_bf16_supported()),
+    torch.float16: _ONEDNN
+    and (torch.ops.mkldnn._is_mkldnn_fp16_supported() if _ARM else torch.cpu._is_amx_fp16_supported()),
+}
+# MKL leaves AVX-512 unused on AMD's processors. With AVX2 alone it is the faster of the two.
+_PREFER_ONEDNN = _ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512"
+# Temporaries this small stay in cache, and the allocator reuses them without faulting pages in again.
+_SLAB_ELEMENTS = 1 << 21
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which to multiply `x`."""
+    return torch.float32 if x.is_cpu and not _NATIVE.get(x.dtype, True) else x.dtype
+
+
+def recording(*tensors: Tensor | None) -> bool:
+    """Whether autograd would record an op on these tensors."""
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def use_onednn(x: Tensor, *parameters: Tensor) -> bool:
+    """Whether to call oneDNN's fused Linear, which has no gradient."""
+    return (
+        _PREFER_ONEDNN
+        and x.is_cpu
+        and x.dtype != torch.float64
+        and x.numel() > 0
+        and torch.backends.mkldnn.enabled
+        and not recording(x, *parameters)
+        and not torch.compiler.is_compiling()
+    )
+
+
+def slab(x: Tensor, count: int, elements_each: int, least: int = 1) -> int:
+    """How many of `count` independent parts to work on at once, in slabs of near-equal size."""
+    if not x.is_cpu:
+        return max(count, 1)
+    slabs = -(-count // max(least, _SLAB_ELEMENTS // max(elements_each, 1)))
+    return -(-count // slabs) if slabs else 1
+
+
+def join(slabs: list[Tensor], dim: int = 0) -> Tensor:
+    return slabs[0] if len(slabs) == 1 else torch.cat(slabs, dim)

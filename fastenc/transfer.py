@@ -1,0 +1,70 @@
+"""Lengths come to the host in one sync, and index tables go to the device in one copy."""
+
+from collections.abc import Callable
+from dataclasses import fields, is_dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+Plan = TypeVar("Plan")
+
+
+def capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being recorded, which forbids syncs and copies from transient memory."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def planning_device(device: torch.device) -> torch.device:
+    """Where the index tables for inputs on `device` are computed."""
+    return device if capturing(device) else torch.device("cpu")
+
+
+def for_planning(lengths: Tensor, device: torch.device) -> Tensor:
+    """Move lengths to `planning_device(device)`."""
+    if not capturing(device):
+        return lengths.detach().cpu()
+    if lengths.device == device:
+        return lengths.detach()
+    # A recorded copy would read freed host memory on replay, so the values go in as constants.
+    return torch.stack([torch.full((), n, dtype=lengths.dtype, device=device) for n in lengths.tolist()])
+
+
+def _map(plan: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(plan, Tensor):
+        return change(plan)
+    if is_dataclass(plan) and not isinstance(plan, type):
+        return type(plan)(*(_map(getattr(plan, field.name), change) for field in fields(plan)))
+    if type(plan) is tuple:
+        return tuple(_map(part, change) for part in plan)
+    return plan
+
+
+class Tables:
+    """The host's int64 vectors in a plan (nested dataclasses and tuples), laid out as one buffer."""
+
+    def __init__(self, plan: Any) -> None:
+        self._plan = plan
+        self._found: dict[int, Tensor] = {}
+        _map(plan, lambda table: self._found.setdefault(id(table), table) if table.is_cpu else table)
+        # Even sizes keep every table 16-byte aligned; Triton would compile again for each alignment.
+        self._sizes = [size for table in self._found.values() for size in (len(table), len(table) % 2)]
+
+    def flat(self, pinned: bool) -> Tensor:
+        buffer = torch.zeros(sum(self._sizes), dtype=torch.int64, pin_memory=pinned)
+        if self._found:
+            torch._foreach_copy_(buffer.split(self._sizes)[::2], list(self._found.values()))
+        return buffer
+
+    def bound_to(self, buffer: Tensor) -> Any:
+        """The plan, with each table replaced by its part of a copy of `flat()`."""
+        parts = dict(zip(self._found, buffer.split(self._sizes)[::2], strict=True))
+        return _map(self._plan, lambda table: parts.get(id(table), table))
+
+
+def upload(plan: Plan, device: torch.device) -> Plan:
+    """Move a plan's tables to the device, without a sync."""
+    if device == planning_device(device):
+        return plan
+    tables, cuda = Tables(plan), device.type == "cuda"
+    return tables.bound_to(tables.flat(pinned=cuda).to(device, non_blocking=cuda))

@@ -1,0 +1,78 @@
+"""Cut frames into overlapping blocks, add their positions, and give each block its first context vector.
+
+frames: (rows, D); out: (blocks · (size + 1), D). A block's rows are its frames, zeros where the utterance has
+ended, and last the context: the mean or maximum of its frames, encoded at the block's number.
+
+A program owns some channels of one block, so the context is a reduction over rows that it reads anyway.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastenc.blocks import Blocks
+from fastenc.kernels import common
+from fastenc.kernels.add_positions import sinusoid
+from fastenc.kernels.runtime import cdiv, launch
+
+_ROWS, _CHANNELS = 8, 128
+
+
+@triton.jit
+def _assemble(
+    frames: tl.tensor,
+    frequencies: tl.tensor,
+    out: tl.tensor,
+    windows: tuple,
+    numbers: tl.tensor,
+    scale: float,
+    D: tl.constexpr,
+    SIZE: tl.constexpr,
+    HOP: tl.constexpr,
+    AVERAGE: tl.constexpr,
+    ENCODE_CONTEXT: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    block, c = common.item_channels(D, BN)
+    start, count = common.span(windows, block)
+    number = tl.load(numbers + block)
+    out += block * (SIZE + 1) * D
+    summary = tl.full((BM, BN), 0.0 if AVERAGE else float("-inf"), tl.float32)
+    for first in range(0, SIZE, BM):
+        r = first + tl.arange(0, BM)
+        real = (r < count)[:, None]
+        x = common.load_tile(frames + (start + r) * D, r < count, c, D).to(tl.float32)
+        if AVERAGE:
+            summary += x
+        else:
+            summary = tl.where(real, tl.maximum(summary, x), summary)
+        y = x * scale + sinusoid(number * HOP + r, frequencies, c, D)
+        common.store_tile(out + r * D, r < SIZE, c, D, tl.where(real, y, 0.0))
+    if AVERAGE:
+        context = tl.sum(summary, 0, keep_dims=True) / tl.maximum(count, 1)
+    else:
+        context = tl.where(count > 0, tl.max(summary, 0, keep_dims=True), 0.0)
+    if ENCODE_CONTEXT:
+        context = context * scale + sinusoid(tl.full((1,), 0, tl.int64) + number, frequencies, c, D)
+    tl.store(out + SIZE * D + c[None, :], context, mask=(c < D)[None, :])
+
+
+def assemble(
+    frames: Tensor, blocks: Blocks, frequencies: Tensor, scale: float, average: bool, encode_context: bool
+) -> Tensor:
+    width = frames.shape[1]
+    out = frames.new_empty(blocks.rows, width)
+    launch(
+        _assemble,
+        (len(blocks.number) * cdiv(width, _CHANNELS),),
+        *(frames, frequencies, out, (blocks.first, blocks.count), blocks.number, scale),
+        D=width,
+        SIZE=blocks.geometry.size,
+        HOP=blocks.geometry.hop,
+        AVERAGE=average,
+        ENCODE_CONTEXT=encode_context,
+        BM=_ROWS,
+        BN=_CHANNELS,
+    )
+    return out

@@ -1,0 +1,87 @@
+"""Attentive statistics pooling: with p[t, c] = softmax over t of (W @ hidden[t])[c] and z = pending(x),
+
+    out = norm([Σₜ p·z, sqrt(max(Σₜ p·(z − mean)², floor))]).
+
+x: (rows, C); hidden: (rows, A); W: (C, A); out: (items, 2C). The layer's bias is constant over time, so the
+softmax removes it.
+
+A program owns some channels of one item. Its rows of W stay on the chip while frames stream past: each tile
+of logits is made, folded into an online softmax and both moments, and dropped. Channels are the dot's rows,
+so that every reduction over time stays inside a warp.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastenc.kernels import common
+from fastenc.kernels.moments import store_moments
+from fastenc.kernels.runtime import Tile, cdiv, dot_precision, launch, tile_side
+from fastenc.layout import Layout
+from fastenc.parameters import BatchNorm, Dense
+
+MAX_HIDDEN = 256
+
+
+@triton.jit
+def _attentive_pool(
+    x: tl.tensor,
+    pending: BatchNorm,
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    norm: BatchNorm,
+    out: tl.tensor,
+    layout: tuple,
+    floor: float,
+    C: tl.constexpr,
+    A: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    item, c = common.item_channels(C, BM)
+    start, length = common.span(layout, item)
+    a = tl.arange(0, BK)
+    w = common.load_tile(weight + c * A, c < C, a, A)
+    peak = tl.full((BM,), float("-inf"), tl.float32)
+    mass, mean, spread = tl.zeros((BM,), tl.float32), tl.zeros((BM,), tl.float32), tl.zeros((BM,), tl.float32)
+    for first in range(0, length, BN):
+        t = first + tl.arange(0, BN)
+        logits = common.dot(
+            w, tl.trans(common.load_tile(hidden + (start + t) * A, t < length, a, A)), None, PRECISION
+        )
+        logits = tl.where((t < length)[None, :], logits * common.LOG2_E, float("-inf"))
+        peak, decay, weights = common.softmax_step(peak, logits)
+        frames = tl.trans(common.load_tile(x + (start + t) * C, t < length, c, C)).to(tl.float32)
+        mass, mean, spread = common.merge_moments(mass * decay, mean, spread * decay, weights, frames)
+    store_moments(out + item * 2 * C, c, mean, spread / mass, floor, pending, norm, C)
+
+
+def attentive_pool(
+    x: Tensor,
+    layout: Layout,
+    hidden: Tensor,
+    layer: Dense,
+    pending: BatchNorm | None,
+    norm: BatchNorm | None,
+    floor: float,
+) -> Tensor:
+    channels, width = layer.weight.shape
+    side = tile_side(width)
+    # By the bytes in a row of W.
+    frames, stages = (
+        (64, 3) if (size := side * x.element_size()) <= 256 else (32, 2) if size <= 512 else (16, 1)
+    )
+    tile = Tile(64 if size <= 512 else 32, frames, side, 4, stages)
+    out = x.new_empty(layout.items, 2 * channels)
+    launch(
+        _attentive_pool,
+        (layout.items * cdiv(channels, tile.m),),
+        *(x, pending, hidden, layer.weight.to(hidden.dtype), norm, out, layout.spans, floor),
+        C=channels,
+        A=width,
+        PRECISION=dot_precision(x.dtype, convolution=True),
+        **tile.options(),
+    )
+    return out

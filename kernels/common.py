@@ -1,0 +1,146 @@
+"""Device functions that several kernels share."""
+
+import triton
+import triton.language as tl
+
+from fastenc.parameters import BatchNorm, LayerNorm
+
+
+@triton.jit
+def _round_tf32(x: tl.tensor) -> tl.tensor:
+    # Tensor cores cut the low 13 bits off, which doubles cuDNN's error; half a unit first makes it a rounding.
+    return tl.where(x == x, (x.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True), x)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`total + a @ b` in fp32; `total` may be None."""
+    if PRECISION == "tf32":
+        a = _round_tf32(a)
+        b = _round_tf32(b)
+    return tl.dot(a, b, total, input_precision=PRECISION)
+
+
+@triton.jit
+def relu(x: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def load_vector(vector: tl.tensor, at: tl.tensor, size: int) -> tl.tensor:
+    """Per-channel values in fp32, and zeros past `size`."""
+    return tl.load(vector + at, mask=at < size, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def load_tile(rows: tl.tensor, live: tl.tensor, columns: tl.tensor, width: int) -> tl.tensor:
+    """The given columns of the rows that `rows` points to; zeros where not `live` or past `width`."""
+    return tl.load(
+        rows[:, None] + columns[None, :], mask=live[:, None] & (columns < width)[None, :], other=0.0
+    )
+
+
+@triton.jit
+def store_tile(rows: tl.tensor, live: tl.tensor, columns: tl.tensor, width: int, tile: tl.tensor) -> None:
+    tl.store(rows[:, None] + columns[None, :], tile, mask=live[:, None] & (columns < width)[None, :])
+
+
+@triton.jit
+def row_tile(tile: int, rows: int, BM: tl.constexpr) -> tuple:
+    """The row numbers of a tile, in 64 bits, and which of them exist."""
+    row = tile.to(tl.int64) * BM + tl.arange(0, BM)
+    return row, row < rows
+
+
+@triton.jit
+def gathered(index: tl.tensor, row: tl.tensor, live: tl.tensor) -> tuple:
+    """Map rows through an optional index, in which a negative entry stands for a row of zeros."""
+    if index is not None:
+        row = tl.load(index + row, mask=live, other=-1)
+        live = row >= 0
+    return row, live
+
+
+@triton.jit
+def item_channels(C: tl.constexpr, BC: tl.constexpr) -> tuple:
+    """This program's item, in 64 bits, and its channels. Neighbouring programs share an item."""
+    across: tl.constexpr = (C + BC - 1) // BC
+    return (tl.program_id(0) // across).to(tl.int64), tl.program_id(0) % across * BC + tl.arange(0, BC)
+
+
+@triton.jit
+def span(layout: tuple, item: int) -> tuple:
+    """An item's first row, in 64 bits so that no offset from it overflows, and its length."""
+    return tl.load(layout[0] + item), tl.load(layout[1] + item).to(tl.int32)
+
+
+@triton.jit
+def reflect(t: tl.tensor, length: int) -> tl.tensor:
+    """Fold a frame number into [0, length), mirroring at both ends as often as it takes."""
+    period = tl.maximum(2 * length - 2, 1)
+    t = tl.abs(t) % period
+    return tl.minimum(t, period - t)
+
+
+@triton.jit
+def scale_and_shift(norm: BatchNorm, channel: tl.tensor, size: int) -> tuple:
+    """BatchNorm as `x * scale + shift`, from its live tensors. None is the identity."""
+    if norm is None:
+        scale = tl.full(channel.shape, 1.0, tl.float32)
+        shift = tl.zeros(channel.shape, tl.float32)
+    else:
+        variance = tl.load(norm.variance + channel, mask=channel < size, other=1.0).to(tl.float32)
+        scale = load_vector(norm.weight, channel, size) * tl.rsqrt(variance + norm.eps)
+        shift = load_vector(norm.bias, channel, size) - load_vector(norm.mean, channel, size) * scale
+    return scale, shift
+
+
+@triton.jit
+def batch_norm(x: tl.tensor, norm: BatchNorm, channel: tl.tensor, size: int) -> tl.tensor:
+    if norm is not None:
+        scale, shift = scale_and_shift(norm, channel, size)
+        x = x.to(tl.float32) * scale[None, :] + shift[None, :]
+    return x
+
+
+@triton.jit
+def layer_affine(x: tl.tensor, norm: LayerNorm, channel: tl.tensor, size: int) -> tl.tensor:
+    return (
+        x * load_vector(norm.weight, channel, size)[None, :] + load_vector(norm.bias, channel, size)[None, :]
+    )
+
+
+@triton.jit
+def normalise_rows(x: tl.tensor, norm: LayerNorm, channel: tl.tensor, size: int) -> tl.tensor:
+    """LayerNorm of whole fp32 rows that are zero past `size`."""
+    centred = tl.where((channel < size)[None, :], x - (tl.sum(x, 1) / size)[:, None], 0.0)
+    scale = tl.rsqrt(tl.sum(centred * centred, 1) / size + norm.eps)
+    return layer_affine(centred * scale[:, None], norm, channel, size)
+
+
+@triton.jit
+def softmax_step(peak: tl.tensor, logits: tl.tensor) -> tuple:
+    """One tile of an online softmax in base 2, along axis 1.
+
+    Returns the new peak, the factor by which earlier sums decay, and this tile's weights.
+    """
+    new_peak = tl.maximum(peak, tl.max(logits, 1))
+    return new_peak, tl.exp2(peak - new_peak), tl.exp2(logits - new_peak[:, None])
+
+
+@triton.jit
+def merge_moments(
+    mass: tl.tensor, mean: tl.tensor, spread: tl.tensor, weights: tl.tensor, x: tl.tensor
+) -> tuple:
+    """Add weighted columns to a running mean and sum of squared deviations.
+
+    Deviations are taken from the new mean, since E[x²] − E[x]² cancels.
+    """
+    new_mass = mass + tl.sum(weights, 1)
+    new_mean = (mass * mean + tl.sum(weights * x, 1)) / new_mass
+    moved = mean - new_mean
+    deviation = x - new_mean[:, None]
+    return new_mass, new_mean, spread + mass * moved * moved + tl.sum(weights * deviation * deviation, 1)
+
+
+LOG2_E = tl.constexpr(1.4426950408889634)

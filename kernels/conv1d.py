@@ -1,0 +1,153 @@
+"""out[t] = residual[t] + norm(relu(b + Σ_j W[:, :, j] @ x[t + j · dilation − pad])), within each item.
+
+x: (rows, groups · K); W: (groups · N, K, taps); residual, out: (rows, groups · N). Frames beyond an item's
+ends are its mirror image, or zeros. The ReLU, the BatchNorm and the residual are optional.
+
+A program owns a tile of one item's frames and one group's channels. Taps and channels form a single
+pipelined loop, in which a tap only changes the rows that are read. The weight is first transposed to
+(N, taps, K), because tensor cores need K contiguous.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastenc.kernels import common
+from fastenc.kernels.gemm import choose_tile
+from fastenc.kernels.runtime import cdiv, dot_precision, launch
+from fastenc.layout import Layout
+from fastenc.parameters import BatchNorm, Dense
+
+
+@triton.jit
+def convolve(
+    x: tl.tensor,
+    x_stride: int,
+    t: tl.tensor,
+    length: int,
+    window: tuple,
+    w_rows: tl.tensor,
+    w_live: tl.tensor,
+    dilation: int,
+    K: tl.constexpr,
+    TAPS: tl.constexpr,
+    REFLECT: tl.constexpr,
+    BK: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """The convolution at frames `t` of an item, of which `x` holds `window` = (first frame, count)."""
+    chunks: tl.constexpr = (K + BK - 1) // BK
+    total = tl.zeros((t.shape[0], w_rows.shape[0]), tl.float32)
+    for step in range(TAPS * chunks):
+        tap = step // chunks
+        k = step % chunks * BK + tl.arange(0, BK)
+        source = t + tap * dilation - (TAPS - 1) * dilation // 2
+        if REFLECT:
+            source = common.reflect(source, length)
+        source -= window[0]
+        frames = common.load_tile(
+            x + source.to(tl.int64) * x_stride, (source >= 0) & (source < window[1]), k, K
+        )
+        total = common.dot(
+            frames, tl.trans(common.load_tile(w_rows + tap * K, w_live, k, K)), total, PRECISION
+        )
+    return total
+
+
+@triton.jit(do_not_specialize=["tiles", "dilation"])
+def _conv1d(
+    x: tl.tensor,
+    layer: Dense,
+    norm: BatchNorm,
+    residual: tl.tensor,
+    out: tl.tensor,
+    source: tuple,
+    target: tuple,
+    tiles: int,
+    x_stride: int,
+    dilation: int,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    TAPS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    REFLECT: tl.constexpr,
+    RELU: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    item, first = tl.program_id(0) // tiles, tl.program_id(0) % tiles * BM
+    out_start, out_length = common.span(target, item)
+    if first < out_length:
+        start, length = common.span(source, item)
+        t = first + tl.arange(0, BM)
+        group = tl.program_id(2)
+        n = group * N + tl.program_id(1) * BN + tl.arange(0, BN)
+        end = group * N + N
+        frames, w_rows = x + start * x_stride + group * K, layer.weight + n * (TAPS * K)
+        y = convolve(
+            frames,
+            x_stride,
+            t,
+            length,
+            (0, length),
+            w_rows,
+            n < end,
+            dilation,
+            K,
+            TAPS,
+            REFLECT,
+            BK,
+            PRECISION,
+        )
+        y += common.load_vector(layer.bias, n, end)[None, :]
+        if RELU:
+            y = common.relu(y)
+        y = common.batch_norm(y, norm, n, end)
+        offsets = (out_start + t) * (GROUPS * N)
+        if residual is not None:
+            y += common.load_tile(residual + offsets, t < out_length, n, end).to(tl.float32)
+        common.store_tile(out + offsets, t < out_length, n, end, y)
+
+
+def channels_last(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """(N, K, *taps) to (N, *taps, K) in `dtype`, in at most one launch."""
+    return weight.movedim(1, -1).to(dtype, memory_format=torch.contiguous_format).contiguous()
+
+
+def conv1d(
+    x: Tensor,
+    source: Layout,
+    target: Layout,
+    layer: Dense,
+    dilation: int,
+    reflect: bool,
+    relu: bool,
+    norm: BatchNorm | None,
+    residual: Tensor | None,
+) -> Tensor:
+    channels, depth, taps = layer.weight.shape
+    groups = x.shape[1] // depth
+    weight = channels_last(layer.weight, x.dtype)
+    out = (x if residual is None else residual).new_empty(target.rows, channels)
+    tile = choose_tile(x, target.items * groups, target.longest, channels // groups, depth, widest=128)
+    if depth % tile.k:
+        tile = tile._replace(k=min(tile.k, 32))  # 80 mels would fill only 5/8 of two 64-deep chunks.
+    tiles = cdiv(target.longest, tile.m)
+    launch(
+        _conv1d,
+        (target.items * tiles, cdiv(channels // groups, tile.n), groups),
+        *(x, Dense(weight, layer.bias), norm, residual, out, source.spans, target.spans),
+        *(tiles, x.stride(0), dilation),
+        N=channels // groups,
+        K=depth,
+        TAPS=taps,
+        GROUPS=groups,
+        REFLECT=reflect,
+        RELU=relu,
+        PRECISION=dot_precision(x.dtype, convolution=True),
+        **tile.options(),
+    )
+    return out

@@ -1,0 +1,83 @@
+"""The second half of squeeze-excitation: out[t] = residual[t] + sigmoid(W @ hidden + b) · pending(x[t]).
+
+x, residual, out: (rows, C), the last two possibly columns of a wider buffer; hidden: (items, H); W: (C, H).
+
+A program owns some channels of a stretch of one item. It computes its own gates, which costs less than
+another launch, folds the pending BatchNorm into them, and makes one pass over its frames.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastenc.kernels import common
+from fastenc.kernels.runtime import cdiv, launch
+from fastenc.layout import Layout
+from fastenc.parameters import BatchNorm, Dense
+
+_STRETCH, _FRAMES, _CHANNELS = 512, 32, 64
+
+
+@triton.jit
+def _excite(
+    x: tl.tensor,
+    pending: BatchNorm,
+    hidden: tl.tensor,
+    layer: Dense,
+    residual: tl.tensor,
+    out: tl.tensor,
+    layout: tuple,
+    residual_stride: int,
+    out_stride: int,
+    C: tl.constexpr,
+    H: tl.constexpr,
+    STRETCH: tl.constexpr,
+    BT: tl.constexpr,
+    BC: tl.constexpr,
+) -> None:
+    item, c = common.item_channels(C, BC)
+    start, length = common.span(layout, item)
+    begin = tl.program_id(1) * STRETCH
+    if begin < length:
+        logits = common.load_vector(layer.bias, c, C)
+        for first in range(0, H, BC):
+            h = first + tl.arange(0, BC)
+            weight = common.load_tile(layer.weight + c * H, c < C, h, H).to(tl.float32)
+            logits += tl.sum(weight * common.load_vector(hidden + item * H, h, H)[None, :], 1)
+        scale, shift = common.scale_and_shift(pending, c, C)
+        gate = tl.sigmoid(logits)
+        scale, shift = (gate * scale)[None, :], (gate * shift)[None, :]
+        for first in tl.range(begin, tl.minimum(begin + STRETCH, length), BT, num_stages=3):
+            t = first + tl.arange(0, BT)
+            y = common.load_tile(x + (start + t) * C, t < length, c, C).to(tl.float32) * scale + shift
+            if residual is not None:
+                y += common.load_tile(residual + (start + t) * residual_stride, t < length, c, C).to(
+                    tl.float32
+                )
+            common.store_tile(out + (start + t) * out_stride, t < length, c, C, y)
+
+
+def excite(
+    x: Tensor,
+    layout: Layout,
+    hidden: Tensor,
+    layer: Dense,
+    pending: BatchNorm | None,
+    residual: Tensor | None,
+    out: Tensor | None,
+) -> Tensor:
+    channels = x.shape[1]
+    out = torch.empty_like(x) if out is None else out
+    launch(
+        _excite,
+        (layout.items * cdiv(channels, _CHANNELS), cdiv(layout.longest, _STRETCH)),
+        *(x, pending, hidden, layer, residual, out, layout.spans),
+        *(0 if residual is None else residual.stride(0), out.stride(0)),
+        C=channels,
+        H=hidden.shape[1],
+        STRETCH=_STRETCH,
+        BT=_FRAMES,
+        BC=_CHANNELS,
+    )
+    return out

@@ -1,0 +1,83 @@
+"""out = residual + relu(x @ W₁.T + b₁) @ W₂.T + b₂.
+
+x, residual, out: (rows, D); W₁: (H, D); W₂: (D, H).
+
+A program owns whole rows. They stay on the chip while it walks through the hidden units, so the rows × H
+activations never exist. That needs D ≤ 256 and 16 bits to fit, and a tile for every processor to pay, since
+each program reads both weights. Otherwise it is two GEMMs, with the ReLU and the residual as their epilogues.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastenc.kernels import common
+from fastenc.kernels.linear import linear
+from fastenc.kernels.runtime import Target, Tile, cdiv, launch, target_of, tile_side
+from fastenc.parameters import Dense
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _feed_forward(
+    x: tl.tensor,
+    expand: Dense,
+    contract: Dense,
+    residual: tl.tensor,
+    out: tl.tensor,
+    rows: int,
+    D: tl.constexpr,
+    H: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    row, live = common.row_tile(tl.program_id(0), rows, BM)
+    n = tl.arange(0, BN)
+    inputs = common.load_tile(x + row * D, live, n, D)
+    y = tl.zeros((BM, BN), tl.float32)
+    for first in range(0, H, BK):
+        h = first + tl.arange(0, BK)
+        hidden = common.dot(
+            inputs, tl.trans(common.load_tile(expand.weight + h * D, h < H, n, D)), None, "ieee"
+        )
+        hidden = common.relu(hidden + common.load_vector(expand.bias, h, H)[None, :]).to(inputs.dtype)
+        y = common.dot(hidden, tl.trans(common.load_tile(contract.weight + n * H, n < D, h, H)), y, "ieee")
+    y += common.load_vector(contract.bias, n, D)[None, :]
+    y += common.load_tile(residual + row * D, live, n, D).to(tl.float32)
+    common.store_tile(out + row * D, live, n, D, y)
+
+
+def _tile(width: int, target: Target) -> Tile | None:
+    # Before Hopper the rows sit in registers beside the accumulators, and there is room for half the width.
+    if target.arch == 90 and width <= 256:
+        return Tile(128, tile_side(width), 64, 8, 2)
+    return Tile(128, tile_side(width), 32, 8, 3) if width <= 128 else None
+
+
+def feed_forward(
+    x: Tensor, expand: Dense, contract: Dense, residual: Tensor, dropout: tuple[float, float]
+) -> Tensor:
+    assert not any(dropout)
+    (rows, width), target = x.shape, target_of(x)
+    tile = _tile(width, target)
+    if x.dtype == torch.float32 or tile is None or cdiv(rows, tile.m) < target.processors:
+        hidden = linear(x, expand, convolution=False, relu=True, residual=None)
+        return linear(hidden, contract, convolution=False, relu=False, residual=residual)
+    out = torch.empty_like(residual)
+    expand, contract = expand.for_dot(x.dtype), contract.for_dot(x.dtype)
+    grid = (cdiv(rows, tile.m),)
+    launch(
+        _feed_forward,
+        grid,
+        x,
+        expand,
+        contract,
+        residual,
+        out,
+        rows,
+        D=width,
+        H=len(expand.bias),
+        **tile.options(),
+    )
+    return out

@@ -1,0 +1,70 @@
+"""The inner loop of every kernel that multiplies rows by a weight, and the tiles that suit it."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastenc.kernels.common import batch_norm, dot, layer_affine, load_tile
+from fastenc.kernels.runtime import Target, Tile, cdiv, target_of, tile_side
+from fastenc.parameters import BatchNorm
+
+# By bytes per element, largest first.
+_TILES = {
+    2: (Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 8, 4), Tile(64, 128, 64, 4, 4), Tile(64, 64, 64, 4, 4)),
+    4: (Tile(128, 128, 32, 8, 3), Tile(64, 64, 32, 4, 3)),
+}
+
+
+def fit(tile: Tile, itemsize: int, target: Target) -> Tile:
+    """Shorten the pipeline to fit shared memory. Rounded or split fp32 operands take two stages more."""
+    stages = target.shared // ((tile.m + tile.n) * tile.k * itemsize) - (2 if itemsize == 4 else 0)
+    return tile._replace(stages=max(1, min(tile.stages, stages)))
+
+
+def choose_tile(x: Tensor, items: int, rows: int, width: int, depth: int, widest: int = 256) -> Tile:
+    """The largest tile that leaves no processor idle, for `items` products of rows × depth × width."""
+    target, itemsize = target_of(x), x.element_size()
+    # Before Hopper, both operands pass through registers, which a 256-wide tile would overflow.
+    widest = min(widest, 256 if target.arch == 90 else 128, max(64, tile_side(width)))
+    for tile in _TILES[itemsize]:
+        if tile.n <= widest and tile.m <= max(64, tile_side(rows)):
+            if items * cdiv(rows, tile.m) * cdiv(width, tile.n) >= target.processors:
+                break
+    return fit(tile._replace(k=min(tile.k, tile_side(depth))), itemsize, target)
+
+
+@triton.jit
+def product(
+    total: tl.tensor,
+    x_rows: tl.tensor,
+    x_live: tl.tensor,
+    w_rows: tl.tensor,
+    w_live: tl.tensor,
+    pending: BatchNorm,
+    row_norm: tuple,
+    K: tl.constexpr,
+    BK: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """`total + x @ w.T`, for pointers to rows of K values.
+
+    On its way in, x takes a `pending` BatchNorm, or a LayerNorm given as (norm, mean, 1 / deviation).
+    """
+    for first in range(0, K, BK):
+        k = first + tl.arange(0, BK)
+        w = load_tile(w_rows, w_live, k, K)
+        x = batch_norm(load_tile(x_rows, x_live, k, K), pending, k, K)
+        if row_norm is not None:
+            x = layer_affine(
+                (x.to(tl.float32) - row_norm[1][:, None]) * row_norm[2][:, None], row_norm[0], k, K
+            )
+        total = dot(x.to(w.dtype), tl.trans(w), total, PRECISION)
+    return total
+
+
+@triton.jit
+def output_tile(rows: int, N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr) -> tuple:
+    """This program's rows and columns. Neighbouring programs share their rows, so L2 serves the repeats."""
+    across: tl.constexpr = (N + BN - 1) // BN
+    row = (tl.program_id(0) // across).to(tl.int64) * BM + tl.arange(0, BM)
+    return row, row < rows, tl.program_id(0) % across * BN + tl.arange(0, BN)

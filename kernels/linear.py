@@ -1,0 +1,78 @@
+"""out = residual + relu(x @ W.T + b), where the ReLU and the residual are optional.
+
+x: (rows, K); W: (N, K); residual, out: (rows, N).
+
+cuBLAS takes what it can do in one launch at the right precision. The kernel takes the rest: a residual,
+strict fp32 on tensor cores, and convolutions whose TF32 switch differs from cuBLAS's. A program owns one
+output tile.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastenc.kernels import common
+from fastenc.kernels.gemm import choose_tile, output_tile, product
+from fastenc.kernels.runtime import cdiv, dot_precision, launch
+from fastenc.parameters import Dense
+from fastenc.precision import allows_tf32
+
+# A product with this few rows is bound by reading the weight, which cuBLAS splits along K.
+_FEW_ROWS = 128
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _linear(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    rows: int,
+    x_stride: int,
+    w_stride: int,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    RELU: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    row, live, n = output_tile(rows, N, BM, BN)
+    y = tl.zeros((BM, BN), tl.float32)
+    y = product(y, x + row * x_stride, live, weight + n * w_stride, n < N, None, None, K, BK, PRECISION)
+    y += common.load_vector(bias, n, N)[None, :]
+    if RELU:
+        y = common.relu(y)
+    if residual is not None:
+        y += common.load_tile(residual + row * N, live, n, N).to(tl.float32)
+    common.store_tile(out + row * N, live, n, N, y)
+
+
+def _suits_cublas(x: Tensor, convolution: bool) -> bool:
+    if x.dtype != torch.float32:
+        return True
+    return allows_tf32(convolution) if allows_tf32(convolution=False) else len(x) <= _FEW_ROWS
+
+
+def linear(x: Tensor, layer: Dense, convolution: bool, relu: bool, residual: Tensor | None) -> Tensor:
+    if residual is None and _suits_cublas(x, convolution):
+        weight, bias = layer.to(x.dtype)
+        return (torch._addmm_activation if relu else torch.addmm)(bias, x, weight.T)
+    weight, bias = layer.for_dot(x.dtype)
+    rows, (width, depth) = len(x), weight.shape
+    out = (x if residual is None else residual).new_empty(rows, width)
+    tile = choose_tile(x, 1, rows, width, depth, widest=256 if residual is None else 128)
+    launch(
+        _linear,
+        (cdiv(rows, tile.m) * cdiv(width, tile.n),),
+        *(x, weight, bias, residual, out, rows, x.stride(0), weight.stride(0)),
+        N=width,
+        K=depth,
+        RELU=relu,
+        PRECISION=dot_precision(x.dtype, convolution),
+        **tile.options(),
+    )
+    return out

@@ -1,0 +1,77 @@
+"""Each item's mean over time, and optionally its standard deviation, after a pending BatchNorm.
+
+x: (rows, C); out: (items, C), or (items, 2C) with the deviation.
+
+A program owns some channels of one item and reads its frames once. BatchNorm is affine, so it is applied
+to the two results in place of every frame.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastenc.kernels import common
+from fastenc.kernels.runtime import cdiv, launch
+from fastenc.layout import Layout
+from fastenc.parameters import BatchNorm
+
+_FRAMES, _CHANNELS = 64, 64
+
+
+@triton.jit
+def store_moments(
+    out: tl.tensor,
+    c: tl.tensor,
+    mean: tl.tensor,
+    variance: tl.tensor,
+    floor: float,
+    pending: BatchNorm,
+    norm: BatchNorm,
+    C: tl.constexpr,
+) -> None:
+    """Store `norm([mean, deviation])` of `pending(x)`, given the moments of x."""
+    scale, shift = common.scale_and_shift(pending, c, C)
+    deviation = tl.sqrt(tl.maximum(variance * scale * scale, floor, propagate_nan=tl.PropagateNan.ALL))
+    mean = mean * scale + shift
+    scale, shift = common.scale_and_shift(norm, c, C)
+    tl.store(out + c, mean * scale + shift, mask=c < C)
+    scale, shift = common.scale_and_shift(norm, C + c, 2 * C)
+    tl.store(out + C + c, deviation * scale + shift, mask=c < C)
+
+
+@triton.jit
+def _moments(
+    x: tl.tensor,
+    pending: BatchNorm,
+    out: tl.tensor,
+    layout: tuple,
+    floor: float,
+    C: tl.constexpr,
+    BT: tl.constexpr,
+    BC: tl.constexpr,
+) -> None:
+    item, c = common.item_channels(C, BC)
+    start, length = common.span(layout, item)
+    mass, mean, spread = tl.zeros((BC,), tl.float32), tl.zeros((BC,), tl.float32), tl.zeros((BC,), tl.float32)
+    total = tl.zeros((BT, BC), tl.float32)
+    for first in range(0, length, BT):
+        t = first + tl.arange(0, BT)
+        frames = common.load_tile(x + (start + t) * C, t < length, c, C).to(tl.float32)
+        if floor is None:
+            total += frames
+        else:
+            weights = (t < length).to(tl.float32)[None, :]
+            mass, mean, spread = common.merge_moments(mass, mean, spread, weights, tl.trans(frames))
+    if floor is None:
+        scale, shift = common.scale_and_shift(pending, c, C)
+        tl.store(out + item * C + c, tl.sum(total, 0) / length * scale + shift, mask=c < C)
+    else:
+        store_moments(out + item * 2 * C, c, mean, spread / mass, floor, pending, None, C)
+
+
+def moments(x: Tensor, layout: Layout, pending: BatchNorm | None, floor: float | None) -> Tensor:
+    channels = x.shape[1]
+    out = x.new_empty(layout.items, channels if floor is None else 2 * channels)
+    grid = (layout.items * cdiv(channels, _CHANNELS),)
+    launch(_moments, grid, x, pending, out, layout.spans, floor, C=channels, BT=_FRAMES, BC=_CHANNELS)
+    return out

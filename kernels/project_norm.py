@@ -1,0 +1,79 @@
+"""The attention's output side: total = residual[rows] + x[rows] @ W.T + b, and normed = LayerNorm(total).
+
+x: (any, K); W: (D, K); residual: (any, D); total, normed: (len(rows), D). `rows` is optional. The last layer
+uses it to drop the rows that no one will read.
+
+A program owns whole rows, so the norm is an epilogue and the feed-forward gets a plain operand.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastenc.kernels import common
+from fastenc.kernels.gemm import fit, product
+from fastenc.kernels.runtime import Tile, cdiv, dot_precision, launch, target_of, tile_side
+from fastenc.parameters import Dense, LayerNorm
+
+MAX_WIDTH = 1024
+
+
+@triton.jit(do_not_specialize=["count"])
+def _project_norm(
+    x: tl.tensor,
+    layer: Dense,
+    residual: tl.tensor,
+    rows: tl.tensor,
+    norm: LayerNorm,
+    total: tl.tensor,
+    normed: tl.tensor,
+    count: int,
+    D: tl.constexpr,
+    K: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    row, live = common.row_tile(tl.program_id(0), count, BM)
+    source, present = common.gathered(rows, row, live)
+    n = tl.arange(0, BN)
+    y = tl.zeros((BM, BN), tl.float32)
+    y = product(y, x + source * K, present, layer.weight + n * K, n < D, None, None, K, BK, PRECISION)
+    y += common.load_vector(layer.bias, n, D)[None, :]
+    y += common.load_tile(residual + source * D, present, n, D).to(tl.float32)
+    common.store_tile(total + row * D, live, n, D, y)
+    common.store_tile(normed + row * D, live, n, D, common.normalise_rows(y, norm, n, D))
+
+
+def project_norm(
+    x: Tensor,
+    layer: Dense,
+    residual: Tensor,
+    rows: Tensor | None,
+    norm: LayerNorm,
+    dtype: torch.dtype,
+    dropout: float,
+) -> tuple[Tensor, Tensor]:
+    assert not dropout
+    count, (width, depth) = len(x if rows is None else rows), layer.weight.shape
+    side, itemsize = tile_side(width), x.element_size()
+    # 64 accumulators a thread leave registers for the epilogue.
+    tile = Tile(
+        min(64, 16384 // side), side, max(16, min(64, 32768 // (side * itemsize * itemsize // 2))), 8, 3
+    )
+    tile = fit(
+        tile._replace(k=min(tile.k, tile_side(depth)), warps=8 if side > 64 else 4), itemsize, target_of(x)
+    )
+    total, normed = residual.new_empty(count, width), residual.new_empty(count, width, dtype=dtype)
+    launch(
+        _project_norm,
+        (cdiv(count, tile.m),),
+        *(x, layer.for_dot(x.dtype), residual, rows, norm, total, normed, count),
+        D=width,
+        K=depth,
+        PRECISION=dot_precision(x.dtype, convolution=False),
+        **tile.options(),
+    )
+    return total, normed

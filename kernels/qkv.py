@@ -1,0 +1,77 @@
+"""The attention's input side: out = norm(x) @ [Wq; Wk; Wv].T + [bq; bk; bv], with an optional LayerNorm.
+
+x: (rows, D); each W: (D, D); out: (rows, 3D).
+
+A program owns one output tile of one projection, and reads that projection's weight in place. It first takes
+its rows' statistics, which also brings them into the cache, and normalises each chunk on its way to the dot.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastenc.kernels import common
+from fastenc.kernels.gemm import choose_tile, product
+from fastenc.kernels.runtime import cdiv, dot_precision, launch
+from fastenc.parameters import Dense, LayerNorm
+
+
+@triton.jit
+def _row_statistics(
+    x_rows: tl.tensor, live: tl.tensor, eps: float, D: tl.constexpr, BK: tl.constexpr
+) -> tuple:
+    mass = tl.zeros(live.shape, tl.float32)
+    mean, spread = mass, mass
+    for first in range(0, D, BK):
+        k = first + tl.arange(0, BK)
+        x = common.load_tile(x_rows, live, k, D).to(tl.float32)
+        mass, mean, spread = common.merge_moments(mass, mean, spread, (k < D).to(tl.float32)[None, :], x)
+    return mean, tl.rsqrt(spread / D + eps)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _qkv(
+    x: tl.tensor,
+    norm: LayerNorm,
+    query: Dense,
+    key: Dense,
+    value: Dense,
+    out: tl.tensor,
+    rows: int,
+    D: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    across: tl.constexpr = (D + BN - 1) // BN
+    program = tl.program_id(0)
+    n, which = program % across * BN + tl.arange(0, BN), program // across % 3
+    row, live = common.row_tile(program // (3 * across), rows, BM)
+    weight = tl.where(which == 0, query.weight, tl.where(which == 1, key.weight, value.weight))
+    bias = tl.where(which == 0, query.bias, tl.where(which == 1, key.bias, value.bias))
+    y = tl.zeros((BM, BN), tl.float32)
+    if norm is None:
+        y = product(y, x + row * D, live, weight + n * D, n < D, None, None, D, BK, PRECISION)
+    else:
+        mean, scale = _row_statistics(x + row * D, live, norm.eps, D, BK)
+        y = product(y, x + row * D, live, weight + n * D, n < D, None, (norm, mean, scale), D, BK, PRECISION)
+    common.store_tile(out + (3 * row + which) * D, live, n, D, y + common.load_vector(bias, n, D)[None, :])
+
+
+def qkv(
+    x: Tensor, norm: LayerNorm | None, query: Dense, key: Dense, value: Dense, dtype: torch.dtype
+) -> Tensor:
+    rows, width = x.shape
+    out = x.new_empty(rows, 3 * width, dtype=dtype)
+    tile = choose_tile(x, 3, rows, width, width)
+    launch(
+        _qkv,
+        (3 * cdiv(rows, tile.m) * cdiv(width, tile.n),),
+        *(x, norm, query.for_dot(dtype), key.for_dot(dtype), value.for_dot(dtype), out, rows),
+        D=width,
+        PRECISION=dot_precision(out.dtype, convolution=False),
+        **tile.options(),
+    )
+    return out

@@ -1,0 +1,185 @@
+"""The Res2Net chain: y₀ = x₀, y₁ = f₁(x₁), yᵢ = fᵢ(xᵢ + yᵢ₋₁), with fᵢ = norm ∘ relu ∘ convᵢ.
+
+x, out: (rows, (steps + 1) · width), cut along channels into xᵢ and yᵢ; each convolution is
+(width, width, taps), dilated, and mirrors at the item's ends.
+
+A program owns a window of one item's frames, all `width` channels wide, and takes it through every step.
+Each step spoils `pad` frames at a window's edge, so windows overlap by a halo of `steps × pad` a side,
+except at the item's own ends, and only the sound middle is stored.
+
+In 16 bits the window never leaves the chip. Triton cannot slide a tile, so a tap's shift and the mirror are
+one exact product with a 0/1 matrix. An fp32 window is too large for that: it passes through a scratch slot
+that belongs to the program and is rewritten at each step, so that L2 can hold it.
+
+Tensor cores cannot read PyTorch's (N, K, taps) weights, so a small launch first stages the live ones.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastenc.kernels import common
+from fastenc.kernels.conv1d import convolve
+from fastenc.kernels.gemm import fit
+from fastenc.kernels.runtime import Tile, cdiv, dot_precision, launch, target_of, tile_side
+from fastenc.layout import Layout
+from fastenc.parameters import BatchNorm, Dense
+
+WINDOW = 128
+MAX_WIDTH = 128
+MAX_HALO = 48
+
+
+@triton.jit
+def _stage(
+    weights: tl.tensor,
+    vectors: tl.tensor,
+    layers: tuple,
+    norms: tuple,
+    WIDTH: tl.constexpr,
+    TAPS: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    """Write weights as (steps, N, taps, K), and vectors as (steps, [bias, scale, shift], N)."""
+    n, tap = tl.program_id(0), tl.program_id(1)
+    k = tl.arange(0, BN)
+    for step in tl.static_range(len(layers)):
+        row = tl.load(layers[step].weight + (n * WIDTH + k) * TAPS + tap, mask=k < WIDTH)
+        tl.store(weights + ((step * WIDTH + n) * TAPS + tap) * WIDTH + k, row.to(tl.float32), mask=k < WIDTH)
+        if (n == 0) & (tap == 0):
+            scale, shift = common.scale_and_shift(norms[step], k, WIDTH)
+            at = vectors + step * 3 * WIDTH + k
+            tl.store(at, common.load_vector(layers[step].bias, k, WIDTH), mask=k < WIDTH)
+            tl.store(at + WIDTH, scale, mask=k < WIDTH)
+            tl.store(at + 2 * WIDTH, shift, mask=k < WIDTH)
+
+
+@triton.jit
+def _convolve_on_chip(
+    v: tl.tensor,
+    first: int,
+    length: int,
+    w_rows: tl.tensor,
+    dilation: int,
+    WIDTH: tl.constexpr,
+    TAPS: tl.constexpr,
+) -> tl.tensor:
+    r, c = tl.arange(0, v.shape[0]), tl.arange(0, v.shape[1])
+    middle: tl.constexpr = TAPS // 2
+    total = common.dot(
+        v, tl.trans(common.load_tile(w_rows + middle * WIDTH, c < WIDTH, c, WIDTH)), None, "ieee"
+    )
+    for other in range(TAPS - 1):
+        tap = other + (other >= middle)
+        source = common.reflect(first + r + (tap - middle) * dilation, length) - first
+        shifted = common.dot((source[:, None] == r[None, :]).to(v.dtype), v, None, "ieee").to(v.dtype)
+        w = common.load_tile(w_rows + tap * WIDTH, c < WIDTH, c, WIDTH)
+        total = common.dot(shifted, tl.trans(w), total, "ieee")
+    return total
+
+
+@triton.jit(do_not_specialize=["windows", "dilation"])
+def _res2net(
+    x: tl.tensor,
+    pending: BatchNorm,
+    weights: tl.tensor,
+    vectors: tl.tensor,
+    scratch: tl.tensor,
+    out: tl.tensor,
+    layout: tuple,
+    windows: int,
+    dilation: int,
+    WIDTH: tl.constexpr,
+    STEPS: tl.constexpr,
+    TAPS: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    channels: tl.constexpr = (STEPS + 1) * WIDTH
+    halo = STEPS * (TAPS // 2) * dilation
+    first = tl.program_id(0) % windows * (BM - 2 * halo)
+    start, length = common.span(layout, tl.program_id(0) // windows)
+    # A later window has work only if the one before it stopped short of the item's end.
+    if (first == 0) | (first + 2 * halo < length):
+        r, c = tl.arange(0, BM), tl.arange(0, BN)
+        live = first + r < length
+        sound = live & ((r >= halo) | (first == 0)) & ((r < BM - halo) | (first + BM >= length))
+        x += (start + first) * channels
+        out += (start + first) * channels
+        kept = common.batch_norm(common.load_tile(x + r * channels, sound, c, WIDTH), pending, c, WIDTH)
+        common.store_tile(out + r * channels, sound, c, WIDTH, kept)
+        y = tl.zeros((BM, BN), tl.float32)
+        for step in tl.range(STEPS, num_stages=1, disable_licm=True):
+            offset = (step + 1) * WIDTH
+            v = common.load_tile(x + offset + r * channels, live, c, WIDTH)
+            v = (common.batch_norm(v, pending, offset + c, offset + WIDTH) + y).to(x.dtype.element_ty)
+            w_rows = weights + (step * WIDTH + c) * (TAPS * WIDTH)
+            if scratch is None:
+                y = _convolve_on_chip(v, first, length, w_rows, dilation, WIDTH, TAPS)
+            else:
+                slot = scratch + tl.program_id(0).to(tl.int64) * (BM * WIDTH)
+                common.store_tile(slot + r * WIDTH, r < BM, c, WIDTH, v)
+                tl.debug_barrier()  # Threads read rows that others wrote...
+                t, window = first + r, (first, BM)
+                y = convolve(
+                    slot,
+                    WIDTH,
+                    t,
+                    length,
+                    window,
+                    w_rows,
+                    c < WIDTH,
+                    dilation,
+                    WIDTH,
+                    TAPS,
+                    True,
+                    BK,
+                    PRECISION,
+                )
+                tl.debug_barrier()  # ...and must be done before the next step overwrites them.
+            at = vectors + step * 3 * WIDTH
+            y = common.relu(y + common.load_vector(at, c, WIDTH)[None, :])
+            y *= common.load_vector(at + WIDTH, c, WIDTH)[None, :]
+            y += common.load_vector(at + 2 * WIDTH, c, WIDTH)[None, :]
+            common.store_tile(out + offset + r * channels, sound, c, WIDTH, y)
+
+
+def res2net(
+    x: Tensor,
+    layout: Layout,
+    layers: tuple[Dense, ...],
+    norms: tuple[BatchNorm, ...],
+    dilation: int,
+    pending: BatchNorm | None,
+) -> Tensor:
+    steps, (width, _, taps) = len(layers), layers[0].weight.shape
+    side = tile_side(width)
+    weights = x.new_empty(steps, width, taps, width)
+    vectors = x.new_empty(steps, 3, width, dtype=torch.float32)
+    launch(
+        _stage, (width, taps), weights, vectors, layers, norms, WIDTH=width, TAPS=taps, BN=side, num_warps=1
+    )
+
+    halo = steps * (taps // 2) * dilation
+    windows = max(1, cdiv(layout.longest - 2 * halo, WINDOW - 2 * halo))
+    programs = layout.items * windows
+    if x.dtype == torch.float32:
+        scratch = x.new_empty(programs, WINDOW, width)
+        tile = fit(Tile(WINDOW, side, min(side, 32), 8, 3), 4, target_of(x))
+    else:
+        scratch, tile = None, Tile(WINDOW, side, side, 8, 2)
+    out = torch.empty_like(x)
+    launch(
+        _res2net,
+        (programs,),
+        *(x, pending, weights, vectors, scratch, out, layout.spans, windows, dilation),
+        WIDTH=width,
+        STEPS=steps,
+        TAPS=taps,
+        PRECISION=dot_precision(x.dtype, convolution=True),
+        **tile.options(),
+    )
+    return out

@@ -5,6 +5,7 @@ context in front as row 0; here that row is read by index. An utterance that fit
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -35,6 +36,14 @@ class Spans:
     queries: Layout
     keys: Layout  # A prefix of each span.
     context: Tensor | None  # For each block, the row that stands in for its last key.
+
+    @cached_property
+    def key_rows(self) -> Tensor:
+        """The row of each span's every key, padded with -1 to the longest span."""
+        rows = self.keys.rows_of_padded(self.queries.longest).view(self.keys.items, -1)
+        if self.context is not None:
+            rows[:, -1] = torch.where(rows[:, -1] < 0, -1, self.context)
+        return rows.flatten()
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,17 +4,20 @@ import torch
 from torch import Tensor
 
 
+def autocasting(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
 def compute_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which a convolution or a Linear would multiply `x`."""
-    kind = x.device.type
-    if x.dtype != torch.float64 and torch.is_autocast_enabled(kind):
-        return torch.get_autocast_dtype(kind)
+    if x.dtype != torch.float64 and autocasting(x):
+        return torch.get_autocast_dtype(x.device.type)
     return x.dtype
 
 
 def norm_dtype(x: Tensor) -> torch.dtype:
     """The dtype that LayerNorm would return: CUDA's autocast widens it, and the CPU's does not."""
-    return wide(x.dtype) if x.is_cuda and torch.is_autocast_enabled("cuda") else x.dtype
+    return wide(x.dtype) if x.is_cuda and autocasting(x) else x.dtype
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

@@ -23,7 +23,7 @@ def _assemble(
     frames: tl.tensor,
     frequencies: tl.tensor,
     out: tl.tensor,
-    windows: tuple,
+    windows: tl.tuple,
     numbers: tl.tensor,
     scale: float,
     D: tl.constexpr,

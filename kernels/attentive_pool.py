@@ -21,6 +21,8 @@ from fastenc.layout import Layout
 from fastenc.parameters import BatchNorm, Dense
 
 MAX_HIDDEN = 256
+# Channels × frames, by the bytes in a row of W. The depth is always the whole row.
+_TILES = {256: Tile(64, 64, 0, 4, 3), 512: Tile(64, 16, 0, 4, 2), 1024: Tile(32, 16, 0, 4, 1)}
 
 
 @triton.jit
@@ -31,7 +33,7 @@ def _attentive_pool(
     weight: tl.tensor,
     norm: BatchNorm,
     out: tl.tensor,
-    layout: tuple,
+    layout: tl.tuple,
     floor: float,
     C: tl.constexpr,
     A: tl.constexpr,
@@ -69,11 +71,7 @@ def attentive_pool(
 ) -> Tensor:
     channels, width = layer.weight.shape
     side = tile_side(width)
-    # By the bytes in a row of W.
-    frames, stages = (
-        (64, 3) if (size := side * x.element_size()) <= 256 else (32, 2) if size <= 512 else (16, 1)
-    )
-    tile = Tile(64 if size <= 512 else 32, frames, side, 4, stages)
+    tile = next(tile for size, tile in _TILES.items() if side * x.element_size() <= size)._replace(k=side)
     out = x.new_empty(layout.items, 2 * channels)
     launch(
         _attentive_pool,

@@ -23,7 +23,7 @@ MAX_HEAD = 128
 def _block_attention(
     qkv: tl.tensor,
     out: tl.tensor,
-    queries: tuple,
+    queries: tl.tuple,
     key_counts: tl.tensor,
     contexts: tl.tensor,
     tiles: int,
@@ -31,6 +31,7 @@ def _block_attention(
     HEADS: tl.constexpr,
     HEAD: tl.constexpr,
     CONTEXT_ROW: tl.constexpr,
+    ONE_TILE: tl.constexpr,
     PRECISION: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -47,7 +48,7 @@ def _block_attention(
         q = common.load_tile(qkv + (start + i) * (3 * width), i < length, d, HEAD)
         peak, mass = tl.full((BM,), float("-inf"), tl.float32), tl.zeros((BM,), tl.float32)
         total = tl.zeros((BM, BK), tl.float32)
-        for first_key in range(0, keys, BN):
+        for first_key in range(0, BN if ONE_TILE else keys, BN):
             j = first_key + tl.arange(0, BN)
             row = start + j
             if contexts is not None:
@@ -61,7 +62,7 @@ def _block_attention(
             mass = mass * decay + tl.sum(weights, 1)
             total = common.dot(weights.to(v.dtype), v, total * decay[:, None], PRECISION)
         # With no keys the output is zero, as upstream's.
-        y = total / tl.where(keys > 0, mass, 1.0)[:, None]
+        y = tl.where(keys > 0, total / mass[:, None], 0.0)
         common.store_tile(out + (start + i) * width + head * HEAD, i < length, d, HEAD, y)
 
 
@@ -80,6 +81,7 @@ def block_attention(qkv: Tensor, spans: Spans, heads: int, dropout: float) -> Te
         HEADS=heads,
         HEAD=head,
         CONTEXT_ROW=None if spans.context is None else spans.queries.pitch - 1,
+        ONE_TILE=tiles == 1,
         PRECISION=dot_precision(qkv.dtype, convolution=False),
         BM=side,
         BN=side,

@@ -46,14 +46,14 @@ def store_tile(rows: tl.tensor, live: tl.tensor, columns: tl.tensor, width: int,
 
 
 @triton.jit
-def row_tile(tile: int, rows: int, BM: tl.constexpr) -> tuple:
+def row_tile(tile: int, rows: int, BM: tl.constexpr) -> tl.tuple:
     """The row numbers of a tile, in 64 bits, and which of them exist."""
     row = tile.to(tl.int64) * BM + tl.arange(0, BM)
     return row, row < rows
 
 
 @triton.jit
-def gathered(index: tl.tensor, row: tl.tensor, live: tl.tensor) -> tuple:
+def gathered(index: tl.tensor, row: tl.tensor, live: tl.tensor) -> tl.tuple:
     """Map rows through an optional index, in which a negative entry stands for a row of zeros."""
     if index is not None:
         row = tl.load(index + row, mask=live, other=-1)
@@ -62,14 +62,14 @@ def gathered(index: tl.tensor, row: tl.tensor, live: tl.tensor) -> tuple:
 
 
 @triton.jit
-def item_channels(C: tl.constexpr, BC: tl.constexpr) -> tuple:
+def item_channels(C: tl.constexpr, BC: tl.constexpr) -> tl.tuple:
     """This program's item, in 64 bits, and its channels. Neighbouring programs share an item."""
     across: tl.constexpr = (C + BC - 1) // BC
     return (tl.program_id(0) // across).to(tl.int64), tl.program_id(0) % across * BC + tl.arange(0, BC)
 
 
 @triton.jit
-def span(layout: tuple, item: int) -> tuple:
+def span(layout: tl.tuple, item: int) -> tl.tuple:
     """An item's first row, in 64 bits so that no offset from it overflows, and its length."""
     return tl.load(layout[0] + item), tl.load(layout[1] + item).to(tl.int32)
 
@@ -83,7 +83,7 @@ def reflect(t: tl.tensor, length: int) -> tl.tensor:
 
 
 @triton.jit
-def scale_and_shift(norm: BatchNorm, channel: tl.tensor, size: int) -> tuple:
+def scale_and_shift(norm: BatchNorm, channel: tl.tensor, size: int) -> tl.tuple:
     """BatchNorm as `x * scale + shift`, from its live tensors. None is the identity."""
     if norm is None:
         scale = tl.full(channel.shape, 1.0, tl.float32)
@@ -119,7 +119,7 @@ def normalise_rows(x: tl.tensor, norm: LayerNorm, channel: tl.tensor, size: int)
 
 
 @triton.jit
-def softmax_step(peak: tl.tensor, logits: tl.tensor) -> tuple:
+def softmax_step(peak: tl.tensor, logits: tl.tensor) -> tl.tuple:
     """One tile of an online softmax in base 2, along axis 1.
 
     Returns the new peak, the factor by which earlier sums decay, and this tile's weights.
@@ -131,7 +131,7 @@ def softmax_step(peak: tl.tensor, logits: tl.tensor) -> tuple:
 @triton.jit
 def merge_moments(
     mass: tl.tensor, mean: tl.tensor, spread: tl.tensor, weights: tl.tensor, x: tl.tensor
-) -> tuple:
+) -> tl.tuple:
     """Add weighted columns to a running mean and sum of squared deviations.
 
     Deviations are taken from the new mean, since E[x²] − E[x]² cancels.

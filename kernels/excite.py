@@ -27,7 +27,7 @@ def _excite(
     layer: Dense,
     residual: tl.tensor,
     out: tl.tensor,
-    layout: tuple,
+    layout: tl.tuple,
     residual_stride: int,
     out_stride: int,
     C: tl.constexpr,

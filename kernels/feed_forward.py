@@ -35,7 +35,8 @@ def _feed_forward(
     row, live = common.row_tile(tl.program_id(0), rows, BM)
     n = tl.arange(0, BN)
     inputs = common.load_tile(x + row * D, live, n, D)
-    y = tl.zeros((BM, BN), tl.float32)
+    y = common.load_tile(residual + row * D, live, n, D).to(tl.float32)
+    y += common.load_vector(contract.bias, n, D)[None, :]
     for first in range(0, H, BK):
         h = first + tl.arange(0, BK)
         hidden = common.dot(
@@ -43,9 +44,9 @@ def _feed_forward(
         )
         hidden = common.relu(hidden + common.load_vector(expand.bias, h, H)[None, :]).to(inputs.dtype)
         y = common.dot(hidden, tl.trans(common.load_tile(contract.weight + n * H, n < D, h, H)), y, "ieee")
-    y += common.load_vector(contract.bias, n, D)[None, :]
-    y += common.load_tile(residual + row * D, live, n, D).to(tl.float32)
-    common.store_tile(out + row * D, live, n, D, y)
+    # Fresh 32-bit offsets: keeping `row` alive through the loop would spill.
+    begin, r = tl.program_id(0).to(tl.int64) * BM, tl.arange(0, BM)
+    common.store_tile(out + begin * D + r * D, r < (rows - begin).to(tl.int32), n, D, y)
 
 
 def _tile(width: int, target: Target) -> Tile | None:

@@ -17,7 +17,12 @@ _TILES = {
 
 def fit(tile: Tile, itemsize: int, target: Target) -> Tile:
     """Shorten the pipeline to fit shared memory. Rounded or split fp32 operands take two stages more."""
+    if itemsize == 4 and target.arch != 90:  # They also fill the registers, where there is no wgmma.
+        tile = tile._replace(k=16)
     stages = target.shared // ((tile.m + tile.n) * tile.k * itemsize) - (2 if itemsize == 4 else 0)
+    stages = (
+        stages if target.arch == 90 else min(stages, 3)
+    )  # cp.async keeps each stage's addresses in registers.
     return tile._replace(stages=max(1, min(tile.stages, stages)))
 
 
@@ -41,7 +46,7 @@ def product(
     w_rows: tl.tensor,
     w_live: tl.tensor,
     pending: BatchNorm,
-    row_norm: tuple,
+    row_norm: tl.tuple,
     K: tl.constexpr,
     BK: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -63,7 +68,7 @@ def product(
 
 
 @triton.jit
-def output_tile(rows: int, N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr) -> tuple:
+def output_tile(rows: int, N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr) -> tl.tuple:
     """This program's rows and columns. Neighbouring programs share their rows, so L2 serves the repeats."""
     across: tl.constexpr = (N + BN - 1) // BN
     row = (tl.program_id(0) // across).to(tl.int64) * BM + tl.arange(0, BM)

@@ -44,7 +44,7 @@ def _moments(
     x: tl.tensor,
     pending: BatchNorm,
     out: tl.tensor,
-    layout: tuple,
+    layout: tl.tuple,
     floor: float,
     C: tl.constexpr,
     BT: tl.constexpr,

@@ -24,7 +24,7 @@ def _pooling_hidden(
     layer: Dense,
     norm: BatchNorm,
     out: tl.tensor,
-    layout: tuple,
+    layout: tl.tuple,
     tiles: int,
     w_stride: int,
     bias_stride: int,

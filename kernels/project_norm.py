@@ -47,6 +47,14 @@ def _project_norm(
     common.store_tile(normed + row * D, live, n, D, common.normalise_rows(y, norm, n, D))
 
 
+def _tile(x: Tensor, width: int, depth: int) -> Tile:
+    side, target, itemsize = tile_side(width), target_of(x), x.element_size()
+    rows = min(64, 16384 // side)  # 64 accumulators a thread; more would spill in the epilogue.
+    # A stage of the weight takes up to 32 KB, or half that in fp32, whose operands are split.
+    chunk = max(16, min(64, tile_side(depth), (16384 if itemsize == 2 else 4096) // side))
+    return fit(Tile(rows, side, chunk, 8 if side > 64 else 4, 3), itemsize, target)
+
+
 def project_norm(
     x: Tensor,
     layer: Dense,
@@ -58,14 +66,7 @@ def project_norm(
 ) -> tuple[Tensor, Tensor]:
     assert not dropout
     count, (width, depth) = len(x if rows is None else rows), layer.weight.shape
-    side, itemsize = tile_side(width), x.element_size()
-    # 64 accumulators a thread leave registers for the epilogue.
-    tile = Tile(
-        min(64, 16384 // side), side, max(16, min(64, 32768 // (side * itemsize * itemsize // 2))), 8, 3
-    )
-    tile = fit(
-        tile._replace(k=min(tile.k, tile_side(depth)), warps=8 if side > 64 else 4), itemsize, target_of(x)
-    )
+    tile = _tile(x, width, depth)
     total, normed = residual.new_empty(count, width), residual.new_empty(count, width, dtype=dtype)
     launch(
         _project_norm,

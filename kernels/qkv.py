@@ -20,7 +20,7 @@ from fastenc.parameters import Dense, LayerNorm
 @triton.jit
 def _row_statistics(
     x_rows: tl.tensor, live: tl.tensor, eps: float, D: tl.constexpr, BK: tl.constexpr
-) -> tuple:
+) -> tl.tuple:
     mass = tl.zeros(live.shape, tl.float32)
     mean, spread = mass, mass
     for first in range(0, D, BK):

@@ -7,8 +7,8 @@ A program owns a window of one item's frames, all `width` channels wide, and tak
 Each step spoils `pad` frames at a window's edge, so windows overlap by a halo of `steps × pad` a side,
 except at the item's own ends, and only the sound middle is stored.
 
-In 16 bits the window never leaves the chip. Triton cannot slide a tile, so a tap's shift and the mirror are
-one exact product with a 0/1 matrix. An fp32 window is too large for that: it passes through a scratch slot
+In 16 bits the window never leaves the chip: a tap's shift and the mirror are one gather of the tile's rows.
+An fp32 window is too large for that: it passes through a scratch slot
 that belongs to the program and is rewritten at each step, so that L2 can hold it.
 
 Tensor cores cannot read PyTorch's (N, K, taps) weights, so a small launch first stages the live ones.
@@ -32,27 +32,41 @@ MAX_HALO = 48
 
 
 @triton.jit
+def _store_affine(at: tl.tensor, norm: BatchNorm, channel: tl.tensor, end: int, WIDTH: tl.constexpr) -> None:
+    scale, shift = common.scale_and_shift(norm, channel, end)
+    tl.store(at, scale, mask=channel < end)
+    tl.store(at + WIDTH, shift, mask=channel < end)
+
+
+@triton.jit
+def _apply_affine(x: tl.tensor, at: tl.tensor, c: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return x * common.load_vector(at, c, WIDTH)[None, :] + common.load_vector(at + WIDTH, c, WIDTH)[None, :]
+
+
+@triton.jit
 def _stage(
     weights: tl.tensor,
     vectors: tl.tensor,
-    layers: tuple,
-    norms: tuple,
+    layers: tl.tuple,
+    norms: tl.tuple,
+    pending: BatchNorm,
     WIDTH: tl.constexpr,
     TAPS: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    """Write weights as (steps, N, taps, K), and vectors as (steps, [bias, scale, shift], N)."""
+    """Write weights as (steps, N, taps, K), and vectors as (steps, 5, N): the input's scale and shift, the bias, and the
+    output's scale and shift."""
     n, tap = tl.program_id(0), tl.program_id(1)
     k = tl.arange(0, BN)
     for step in tl.static_range(len(layers)):
         row = tl.load(layers[step].weight + (n * WIDTH + k) * TAPS + tap, mask=k < WIDTH)
         tl.store(weights + ((step * WIDTH + n) * TAPS + tap) * WIDTH + k, row.to(tl.float32), mask=k < WIDTH)
         if (n == 0) & (tap == 0):
-            scale, shift = common.scale_and_shift(norms[step], k, WIDTH)
-            at = vectors + step * 3 * WIDTH + k
-            tl.store(at, common.load_vector(layers[step].bias, k, WIDTH), mask=k < WIDTH)
-            tl.store(at + WIDTH, scale, mask=k < WIDTH)
-            tl.store(at + 2 * WIDTH, shift, mask=k < WIDTH)
+            offset = (step + 1) * WIDTH
+            at = vectors + step * 5 * WIDTH + k
+            _store_affine(at, pending, offset + k, offset + WIDTH, WIDTH)
+            tl.store(at + 2 * WIDTH, common.load_vector(layers[step].bias, k, WIDTH), mask=k < WIDTH)
+            _store_affine(at + 3 * WIDTH, norms[step], k, WIDTH, WIDTH)
 
 
 @triton.jit
@@ -73,7 +87,8 @@ def _convolve_on_chip(
     for other in range(TAPS - 1):
         tap = other + (other >= middle)
         source = common.reflect(first + r + (tap - middle) * dilation, length) - first
-        shifted = common.dot((source[:, None] == r[None, :]).to(v.dtype), v, None, "ieee").to(v.dtype)
+        # A source outside the window wraps around; only spoilt rows have one.
+        shifted = tl.gather(v, tl.broadcast_to((source & (v.shape[0] - 1))[:, None], v.shape), 0)
         w = common.load_tile(w_rows + tap * WIDTH, c < WIDTH, c, WIDTH)
         total = common.dot(shifted, tl.trans(w), total, "ieee")
     return total
@@ -87,7 +102,7 @@ def _res2net(
     vectors: tl.tensor,
     scratch: tl.tensor,
     out: tl.tensor,
-    layout: tuple,
+    layout: tl.tuple,
     windows: int,
     dilation: int,
     WIDTH: tl.constexpr,
@@ -111,11 +126,12 @@ def _res2net(
         out += (start + first) * channels
         kept = common.batch_norm(common.load_tile(x + r * channels, sound, c, WIDTH), pending, c, WIDTH)
         common.store_tile(out + r * channels, sound, c, WIDTH, kept)
-        y = tl.zeros((BM, BN), tl.float32)
-        for step in tl.range(STEPS, num_stages=1, disable_licm=True):
+        previous = tl.zeros((BM, BN), x.dtype.element_ty)
+        for step in tl.range(STEPS, num_stages=1):
             offset = (step + 1) * WIDTH
-            v = common.load_tile(x + offset + r * channels, live, c, WIDTH)
-            v = (common.batch_norm(v, pending, offset + c, offset + WIDTH) + y).to(x.dtype.element_ty)
+            at = vectors + step * 5 * WIDTH
+            v = common.load_tile(x + offset + r * channels, live, c, WIDTH).to(tl.float32)
+            v = (_apply_affine(v, at, c, WIDTH) + previous).to(previous.dtype)
             w_rows = weights + (step * WIDTH + c) * (TAPS * WIDTH)
             if scratch is None:
                 y = _convolve_on_chip(v, first, length, w_rows, dilation, WIDTH, TAPS)
@@ -140,11 +156,9 @@ def _res2net(
                     PRECISION,
                 )
                 tl.debug_barrier()  # ...and must be done before the next step overwrites them.
-            at = vectors + step * 3 * WIDTH
-            y = common.relu(y + common.load_vector(at, c, WIDTH)[None, :])
-            y *= common.load_vector(at + WIDTH, c, WIDTH)[None, :]
-            y += common.load_vector(at + 2 * WIDTH, c, WIDTH)[None, :]
-            common.store_tile(out + offset + r * channels, sound, c, WIDTH, y)
+            y = common.relu(y + common.load_vector(at + 2 * WIDTH, c, WIDTH)[None, :])
+            previous = _apply_affine(y, at + 3 * WIDTH, c, WIDTH).to(previous.dtype)
+            common.store_tile(out + offset + r * channels, sound, c, WIDTH, previous)
 
 
 def res2net(
@@ -158,9 +172,19 @@ def res2net(
     steps, (width, _, taps) = len(layers), layers[0].weight.shape
     side = tile_side(width)
     weights = x.new_empty(steps, width, taps, width)
-    vectors = x.new_empty(steps, 3, width, dtype=torch.float32)
+    vectors = x.new_empty(steps, 5, width, dtype=torch.float32)
     launch(
-        _stage, (width, taps), weights, vectors, layers, norms, WIDTH=width, TAPS=taps, BN=side, num_warps=1
+        _stage,
+        (width, taps),
+        weights,
+        vectors,
+        layers,
+        norms,
+        pending,
+        WIDTH=width,
+        TAPS=taps,
+        BN=side,
+        num_warps=1,
     )
 
     halo = steps * (taps // 2) * dilation
@@ -170,7 +194,8 @@ def res2net(
         scratch = x.new_empty(programs, WINDOW, width)
         tile = fit(Tile(WINDOW, side, min(side, 32), 8, 3), 4, target_of(x))
     else:
-        scratch, tile = None, Tile(WINDOW, side, side, 8, 2)
+        # On sm_80, prefetching the next tap's weights would spill.
+        scratch, tile = None, Tile(WINDOW, side, side, 8, 1 if target_of(x).arch == 80 else 2)
     out = torch.empty_like(x)
     launch(
         _res2net,

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fastenc import transfer
 from fastenc.errors import InputError
 from fastenc.layout import readable
+from fastenc.precision import autocasting
 
 
 def check_shape(name: str, x: object, *axes: int | str) -> None:
@@ -30,7 +31,7 @@ def check_matches_weights(name: str, x: Tensor, model: nn.Module, dtype: bool = 
         return
     if x.device != weight.device:
         raise InputError(f"{name} is on {x.device}; expected {weight.device}, where the weights are")
-    converted = torch.is_autocast_enabled(x.device.type) and torch.float64 not in (x.dtype, weight.dtype)
+    converted = autocasting(x) and torch.float64 not in (x.dtype, weight.dtype)
     if dtype and x.dtype != weight.dtype and not converted:
         raise InputError(f"{name} has dtype {x.dtype}; expected {weight.dtype}, as the weights have")
 

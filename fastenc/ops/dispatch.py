@@ -13,6 +13,7 @@ from torch import Tensor
 from fastenc import settings, tracing
 from fastenc.errors import BackendError
 from fastenc.kernels import runtime
+from fastenc.precision import autocasting
 
 Result = TypeVar("Result")
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -62,8 +63,7 @@ def run(
         raise BackendError(f'{name} cannot run with backend="triton": {reason}')
     tracing.record(name, "reference", reason)
     # The op has settled every dtype already.
-    kind = args[0].device.type
-    with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
+    with torch.autocast(args[0].device.type, enabled=False) if autocasting(args[0]) else nullcontext():
         return reference(*args)
 
 

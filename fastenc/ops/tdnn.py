@@ -26,7 +26,7 @@ def res2net(
     dilation: int,
     pending: BatchNorm | None = None,
 ) -> Tensor:
-    """The whole chain of convolutions, each with ReLU and BatchNorm."""
+    """The whole chain of convolutions, each with ReLU and BatchNorm. The steps share their shapes and epsilon."""
     width, _, taps = layers[0].weight.shape
 
     def limits(kernel: ModuleType) -> str | None:

@@ -27,7 +27,7 @@ def tap_rows(source: Layout, target: Layout, taps: int, dilation: int, reflect: 
     return torch.where((t >= 0) & (t < lengths), starts + t, -1)
 
 
-def convolve(windows: Tensor, layer: Dense, relu: bool) -> Tensor:
+def _convolve(windows: Tensor, layer: Dense, relu: bool) -> Tensor:
     """The convolution of gathered (rows, taps, channels) windows, as one product per group."""
     depth = layer.weight.shape[1]
     weight = layer.weight.transpose(1, 2).flatten(1)
@@ -51,5 +51,5 @@ def conv1d(
     if taps > 1:
         rows = tap_rows(source, target, taps, dilation, reflect).flatten()
         x = x.index_select(0, rows) if reflect else take(x, rows)
-    y = batch_norm(convolve(x.unflatten(0, (-1, taps)), layer, relu), norm)
+    y = batch_norm(_convolve(x.unflatten(0, (-1, taps)), layer, relu), norm)
     return y if residual is None else residual + y

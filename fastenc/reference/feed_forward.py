@@ -14,7 +14,7 @@ def feed_forward(
 ) -> Tensor:
     dtype = host.product_dtype(x)
     expand, contract = expand.to(dtype), contract.to(dtype)
-    size = host.slab(x, len(x), len(expand.bias))
+    size = host.slab(x, len(x), len(expand.bias) // 2)
     slabs = []
     for part, skip in zip(x.split(size), residual.split(size), strict=True):
         hidden = F.dropout(linear(part.to(dtype), expand, relu=True), dropout[0])

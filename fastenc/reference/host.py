@@ -14,8 +14,7 @@ _NATIVE = {
     torch.float16: _ONEDNN
     and (torch.ops.mkldnn._is_mkldnn_fp16_supported() if _ARM else torch.cpu._is_amx_fp16_supported()),
 }
-# MKL leaves AVX-512 unused on AMD's processors. With AVX2 alone it is the faster of the two.
-_PREFER_ONEDNN = _ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512"
+VECTORS = torch.backends.cpu.get_cpu_capability() if _ONEDNN else None
 # Temporaries this small stay in cache, and the allocator reuses them without faulting pages in again.
 _SLAB_ELEMENTS = 1 << 21
 
@@ -30,17 +29,9 @@ def recording(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
-def use_onednn(x: Tensor, *parameters: Tensor) -> bool:
-    """Whether to call oneDNN's fused Linear, which has no gradient."""
-    return (
-        _PREFER_ONEDNN
-        and x.is_cpu
-        and x.dtype != torch.float64
-        and x.numel() > 0
-        and torch.backends.mkldnn.enabled
-        and not recording(x, *parameters)
-        and not torch.compiler.is_compiling()
-    )
+def cpu_inference(x: Tensor, *parameters: Tensor) -> bool:
+    """Whether calls that have no gradient, and that a tracer would not know, may be used."""
+    return x.is_cpu and x.numel() > 0 and not recording(x, *parameters) and not torch.compiler.is_compiling()
 
 
 def slab(x: Tensor, count: int, elements_each: int, least: int = 1) -> int:

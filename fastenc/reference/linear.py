@@ -1,4 +1,9 @@
-"""out = residual + relu(x @ W.T + b). Every product in the reference ops goes through here."""
+"""out = residual + relu(x @ W.T + b). Every product in the reference ops goes through here.
+
+PyTorch has several routes to the same product, up to twice apart in speed. All of them read the live weight.
+"""
+
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +13,64 @@ from fastenc.parameters import Dense
 from fastenc.precision import allows_tf32
 from fastenc.reference import host
 
+Route = Callable[[Tensor, Tensor, Tensor, bool], Tensor]
+
+
+def blas(x: Tensor, weight: Tensor, bias: Tensor, relu: bool) -> Tensor:
+    y = F.linear(x, weight, bias)
+    return y.relu_() if relu else y
+
+
+def blas_by_thread(x: Tensor, weight: Tensor, bias: Tensor, relu: bool) -> Tensor:
+    """Each thread takes its own rows of the weight, so that none is packed twice."""
+    parts = torch.get_num_threads()
+    products = torch.bmm(x.expand(parts, -1, -1), weight.unflatten(0, (parts, -1)).mT).transpose(0, 1)
+    y = torch.add(products, bias.view(parts, -1), out=x.new_empty(products.shape)).flatten(1)
+    return y.relu_() if relu else y
+
+
+def onednn(x: Tensor, weight: Tensor, bias: Tensor, relu: bool) -> Tensor:
+    epilogue = "relu" if relu else "none"
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight.contiguous(), bias, epilogue, [], "")
+
+
+def _as_image(x: Tensor) -> Tensor:
+    return x.contiguous()[None, None].permute(0, 3, 1, 2)
+
+
+def onednn_convolution(x: Tensor, weight: Tensor, bias: Tensor, relu: bool) -> Tensor:
+    geometry, epilogue = ([0, 0], [1, 1], [1, 1], 1), "relu" if relu else "none"
+    filters = weight.contiguous()[..., None, None]
+    y = torch.ops.mkldnn._convolution_pointwise(_as_image(x), filters, bias, *geometry, epilogue, [], "")
+    return y[0, :, 0].T.contiguous()
+
+
+def cudnn(x: Tensor, weight: Tensor, bias: Tensor, relu: bool) -> Tensor:
+    """As a convolution, which obeys the convolutions' TF32 switch."""
+    y = F.conv2d(_as_image(x), weight[..., None, None], bias)[0, :, 0].T.contiguous()
+    return y.relu() if relu else y
+
+
+def _route(x: Tensor, weight: Tensor, bias: Tensor, convolution: bool) -> Route:
+    if x.is_cuda and x.dtype == torch.float32 and allows_tf32(convolution) != allows_tf32(False):
+        return cudnn
+    if (
+        x.dtype == torch.float64
+        or not host.cpu_inference(x, weight, bias)
+        or not torch.backends.mkldnn.enabled
+    ):
+        return blas
+    if host.VECTORS == "AVX512":  # MKL leaves these unused on AMD's processors.
+        return onednn
+    if host.VECTORS == "AVX2" and x.dtype == torch.float32:
+        # Fusing bias and ReLU pays in shallow products, once enough rows share the reordering of the weight.
+        if len(x) >= 512 and weight.shape[1] <= 512:
+            return onednn_convolution
+        threads = torch.get_num_threads()
+        if len(x) < 512 and threads > 1 and len(weight) % (64 * threads) == 0 and weight.numel() >= 1 << 16:
+            return blas_by_thread
+    return blas
+
 
 def linear(
     x: Tensor, layer: Dense, convolution: bool = False, relu: bool = False, residual: Tensor | None = None
@@ -15,21 +78,7 @@ def linear(
     dtype = (x if residual is None else residual).dtype
     x = x.to(host.product_dtype(x))
     weight, bias = layer.to(x.dtype)
-    if host.use_onednn(x, weight, bias):
-        epilogue = "relu" if relu else "none"
-        y = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight.contiguous(), bias, epilogue, [], "")
-    else:
-        if convolution and x.is_cuda and x.dtype == torch.float32 and allows_tf32(True) != allows_tf32(False):
-            y = as_convolution(x, weight, bias)
-        else:
-            y = F.linear(x, weight, bias)
-        y = y.relu_() if relu else y
+    y = _route(x, weight, bias, convolution)(x, weight, bias, relu)
     if residual is not None:
         y = y + residual if relu else y.to(torch.promote_types(y.dtype, dtype)).add_(residual)
     return y.to(dtype)
-
-
-def as_convolution(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """The same product as a channels-last convolution, which obeys cuDNN's TF32 switch."""
-    image = x.contiguous().view(1, -1, 1, x.shape[1]).permute(0, 3, 1, 2)
-    return F.conv2d(image, weight[:, :, None, None], bias).permute(0, 2, 3, 1).flatten(0, 2).contiguous()

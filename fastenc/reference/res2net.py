@@ -8,8 +8,10 @@ from torch import Tensor
 
 from fastenc.layout import Layout
 from fastenc.parameters import BatchNorm, Dense
-from fastenc.reference.batch_norm import batch_norm
-from fastenc.reference.conv1d import convolve, tap_rows
+from fastenc.reference import host
+from fastenc.reference.batch_norm import batch_norm, scale_and_shift
+from fastenc.reference.conv1d import tap_rows
+from fastenc.reference.linear import linear
 
 
 def chain(x: Tensor, steps: Sequence[Callable[[Tensor], Tensor]]) -> Tensor:
@@ -28,10 +30,18 @@ def res2net(
     dilation: int,
     pending: BatchNorm | None,
 ) -> Tensor:
-    rows = tap_rows(layout, layout, layers[0].weight.shape[2], dilation, reflect=True)
+    rows = tap_rows(layout, layout, layers[0].weight.shape[2], dilation, reflect=True).flatten()
+    # All steps' parameters are prepared at once: a step is small enough for PyTorch's overhead to count.
+    dtype = host.product_dtype(x)
+    weights = torch.stack([layer.weight for layer in layers]).to(dtype).transpose(2, 3).flatten(2)
+    weight, bias, mean, variance = map(torch.stack, zip(*(norm[:4] for norm in norms), strict=True))
+    scales, shifts = scale_and_shift(BatchNorm(weight, bias, mean, variance, norms[0].eps))
 
-    def step(layer: Dense, norm: BatchNorm, v: Tensor) -> Tensor:
-        windows = v.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-        return batch_norm(convolve(windows, layer, relu=True), norm)
+    def step(weight: Tensor, layer: Dense, scale: Tensor, shift: Tensor, v: Tensor) -> Tensor:
+        y = linear(
+            v.index_select(0, rows).view(len(v), -1), Dense(weight, layer.bias), convolution=True, relu=True
+        )
+        return torch.addcmul(shift, y, scale).to(dtype)
 
-    return chain(batch_norm(x, pending), [partial(step, *pair) for pair in zip(layers, norms, strict=True)])
+    steps = [partial(step, *parts) for parts in zip(weights, layers, scales, shifts, strict=True)]
+    return chain(batch_norm(x.to(dtype), pending), steps).to(x.dtype)

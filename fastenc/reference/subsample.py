@@ -45,14 +45,13 @@ def subsample(
     window, hop = receptive_field([layer.weight.shape[-1] for layer in convolutions], strides)
     layers = [layer.to(x.dtype) for layer in convolutions]
     layers = [Dense(weight.contiguous(memory_format=torch.channels_last), bias) for weight, bias in layers]
-    channels = len(out.bias)
-    out = Dense(out.weight.unflatten(1, (channels, -1)).transpose(1, 2).flatten(1), out.bias).to(x.dtype)
+    channels, out = len(out.bias), out.to(x.dtype)
 
     def encode(images: Tensor) -> Tensor:
         y = images[..., None].permute(0, 3, 1, 2)
         for layer, stride in zip(layers, strides, strict=True):
             y = F.conv2d(y, *layer, stride).relu_()
-        return linear(y.permute(0, 2, 3, 1).flatten(2).flatten(0, 1), out)
+        return linear(y.transpose(1, 2).flatten(2).flatten(0, 1), out)
 
     frames = host.slab(x, target.rows, hop * x.shape[1] * channels // 4)
     if source.dense and source.pitch == window:  # Already cut into one window a frame.

@@ -1,10 +1,10 @@
-"""Seeded weights, and the error measure of the numerical contract."""
+"""Seeded weights."""
 
 from collections.abc import Callable
 from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -22,12 +22,3 @@ def seeded(build: Callable[[], Model], seed: int = 0) -> Model:
             elif tensor.dim() > 1:
                 tensor.mul_(2)  # PyTorch's default lets the signal fade until only the biases are left.
     return model.eval()
-
-
-def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """Relative L2 error. It is infinite if the shapes differ or anything is NaN."""
-    if actual.shape != expected.shape:
-        return torch.inf
-    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
-    error = (actual - expected).norm() / expected.norm().clamp(min=1e-300)
-    return float(error.nan_to_num(torch.inf, torch.inf))

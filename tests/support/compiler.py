@@ -9,10 +9,14 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest.mock import patch
 
+import pytest
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+import fastenc
 from fastenc.kernels.runtime import Target, stand_in
+from fastenc.testing.contract import tf32
 
 TARGETS = {
     "sm_80": Target(80, 108, 163 * 1024),
@@ -62,3 +66,48 @@ def compiling(target):
 
     with patch.object(triton.runtime.driver, "_active", driver), stand_in(target, compile_only):
         yield compiled
+
+
+# A dtype, whether the weights are fp32 under autocast, and the convolutions' TF32 switch.
+PRECISIONS = {
+    "bf16": (torch.bfloat16, False, False),
+    "fp16": (torch.float16, False, False),
+    "autocast": (torch.float32, True, False),
+    "tf32": (torch.float32, False, True),
+    "strict": (torch.float32, False, False),
+}
+every_build = pytest.mark.parametrize(
+    ("arch", "precision"),
+    [
+        (arch, precision)
+        for arch in TARGETS
+        for precision in PRECISIONS
+        if precision != "autocast" or arch == "sm_90"
+    ],
+)
+
+
+@contextmanager
+def checked_build(arch, precision):
+    """Yield the dtype for models and inputs. On leaving, assert that all their launches suit the GPU."""
+    dtype, autocast, convolutions = PRECISIONS[precision]
+
+    def cublas(bias, x, weight):
+        return x.new_empty(len(x), weight.shape[1])
+
+    with (
+        compiling(TARGETS[arch]) as compiled,
+        patch.multiple(torch, addmm=cublas, _addmm_activation=cublas),
+        tf32(convolutions=convolutions, matmuls=False),
+        torch.autocast("cpu", torch.bfloat16, enabled=autocast),
+        fastenc.options(backend="triton"),
+        torch.no_grad(),
+    ):
+        yield dtype
+    reports = list(compiled.values())
+    assert reports
+    assert [k for k in reports if k.shared > TARGETS[arch].shared] == []
+    assert [k for k in reports if k.dots and not k.instructions & {"wgmma", "mma.sync"}] == []
+    assert [k for k in reports if "scalar dot" in k.instructions] == []
+    if precision == "bf16":
+        assert [k for k in reports if k.stack] == []

@@ -49,10 +49,10 @@ def _as_one_op(block: Res2NetBlock, x: Frames) -> Tensor | None:
             return None
         layers.append(layer)
         norms.append(norm)
-        shapes.add((step.conv.kernel_size, step.conv.dilation))
+        shapes.add((step.conv.kernel_size, step.conv.dilation, norm.eps))
     if spare or len(shapes) != 1:
         return None
-    taps, dilation = shapes.pop()
+    taps, dilation, _ = shapes.pop()
     if (taps - 1) * dilation % 2:
         return None
     check_reflection(x.clips.width, (taps - 1) * dilation // 2)

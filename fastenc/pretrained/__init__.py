@@ -1,0 +1,1 @@
+"""What trained models need around the encoder: audio input and front ends."""

@@ -1,0 +1,30 @@
+"""The log-mel front end of SpeechBrain's published ECAPA models."""
+
+import math
+
+import torch
+from torch import Tensor
+
+SAMPLE_RATE, WINDOW, HOP = 16000, 400, 160
+_FLOOR, _RANGE_DB = 1e-10, 80.0
+
+
+def _filters(mels: int) -> Tensor:
+    """(bins, mels) triangles. Both sides of each are as wide as the step up to its centre, as in SpeechBrain."""
+    top = 2595 * math.log10(1 + SAMPLE_RATE / 2 / 700)
+    edges = 700 * (10 ** (torch.linspace(0, top, mels + 2) / 2595) - 1)
+    bins = torch.linspace(0, SAMPLE_RATE / 2, WINDOW // 2 + 1)
+    return (1 - (bins[:, None] - edges[1:-1]).abs() / edges.diff()[:-1]).clamp(min=0)
+
+
+def log_mel(waveform: Tensor, mels: int = 80) -> Tensor:
+    """One clip's (samples,) at 16 kHz to (frames, mels) in decibels, with the clip's mean removed."""
+    window = torch.hamming_window(WINDOW, device=waveform.device)
+    spectrum = torch.stft(
+        waveform.float(), WINDOW, HOP, window=window, pad_mode="constant", return_complex=True
+    )
+    power = torch.view_as_real(spectrum).square().sum(2).T
+    with torch.autocast(waveform.device.type, enabled=False):
+        decibels = 10 * (power @ _filters(mels).to(power.device)).clamp(min=_FLOOR).log10()
+    decibels = decibels.maximum(decibels.max() - _RANGE_DB)
+    return decibels - decibels.mean(0)

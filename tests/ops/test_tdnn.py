@@ -1,0 +1,97 @@
+import pytest
+import torch
+
+import fastenc
+from fastenc import ops
+from fastenc.parameters import Dense
+from tests.support.ops import batch_norm, check, converted, dense, every_dtype, every_layout, items
+
+
+def chain(steps, width, taps=3):
+    return tuple(dense(width, width, taps) for _ in range(steps)), tuple(
+        batch_norm(width) for _ in range(steps)
+    )
+
+
+@every_dtype
+@every_layout
+def test_res2net(device, dtype, packed):
+    x, layout = items([201, 1, 4, 129], 8 * 12, packed)
+    args = x, layout, *chain(7, 12), 4, batch_norm(8 * 12)
+    check(ops.res2net, *args, dtype=dtype, device=device, rows=layout.inside)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(("taps", "dilation", "width"), [(3, 8, 40), (5, 4, 8), (1, 1, 8)])
+def test_res2net_windows_meet_exactly(fused, dtype, taps, dilation, width):
+    # With a halo of 16, one window ends at 128 frames and two at 224.
+    x, layout = items([127, 128, 129, 224, 225], 3 * width, packed=True)
+    check(ops.res2net, x, layout, *chain(2, width, taps), dilation, dtype=dtype, device=fused)
+
+
+@pytest.mark.parametrize(("width", "dilation", "reason"), [(129, 1, "width is 129"), (8, 49, "halo is 49")])
+def test_res2net_beyond_the_kernel(fused, width, dilation, reason):
+    args = converted((*items([60], 2 * width, True), *chain(1, width), dilation), torch.float32, fused)
+    with pytest.raises(fastenc.BackendError, match=reason):
+        ops.res2net(*args)
+    with fastenc.options(backend="auto"):
+        (step,) = fastenc.explain(ops.res2net, *args)
+    assert step.path == "reference"
+    assert reason in step.reason
+
+
+@every_dtype
+@every_layout
+@pytest.mark.parametrize("floor", [None, 1e-12])
+def test_moments(device, dtype, packed, floor):
+    check(ops.moments, *items([150, 1, 64], 70, packed), batch_norm(70), floor, dtype=dtype, device=device)
+
+
+@every_dtype
+@every_layout
+@pytest.mark.parametrize("bare", [False, True])
+def test_excite(device, dtype, packed, bare):
+    x, layout = items([530, 1, 33], 70, packed)
+    wide = torch.randn(len(x), 150)
+    extras = () if bare else (batch_norm(70), wide[:, :70], wide[:, 75:145])
+    check(
+        ops.excite,
+        x,
+        layout,
+        torch.randn(3, 67),
+        dense(70, 67),
+        *extras,
+        dtype=dtype,
+        device=device,
+        rows=layout.inside,
+    )
+
+
+@every_dtype
+@every_layout
+def test_pooling_hidden(device, dtype, packed):
+    x, layout = items([140, 1, 30], 70, packed)
+    layer = Dense(dense(20, 210).weight[:, :70], torch.randn(3, 20))
+    args = x, layout, layer, batch_norm(70), batch_norm(20)
+    check(ops.pooling_hidden, *args, dtype=dtype, device=device, rows=layout.inside)
+
+
+@every_dtype
+@every_layout
+@pytest.mark.parametrize("width", [20, 130])
+def test_attentive_pool(device, dtype, packed, width):
+    x, layout = items([150, 1, 64], 70, packed)
+    hidden = 3 * items([150, 1, 64], width, packed)[0]
+    args = x, layout, hidden, dense(70, width), batch_norm(70), batch_norm(140), 1e-12
+    check(ops.attentive_pool, *args, dtype=dtype, device=device)
+
+
+def test_deviations_survive_a_large_mean(device):
+    x, layout = items([200], 16, packed=True)
+    x, hidden = x + 1000, torch.randn(200, 16)
+
+    def deviations(x, layout, hidden, layer):
+        pooled = ops.attentive_pool(x, layout, hidden, layer, None, None, 1e-12)
+        return pooled[:, 16:], ops.moments(x, layout, None, 1e-12)[:, 16:]
+
+    check(deviations, x, layout, hidden, dense(16, 16), dtype=torch.float32, device=device)

@@ -1,0 +1,119 @@
+import pytest
+import torch
+
+from fastenc import ops
+from fastenc.blocks import Geometry, Spans, cut
+from fastenc.layout import Layout
+from fastenc.models.contextual.embedding import SUBSAMPLERS, Embedding, subsampled
+from tests.support.models import assert_near
+from tests.support.ops import check, dense, every_dtype, every_layout, items, layer_norm
+
+
+def blocks_over(frames, geometry):
+    return cut(geometry, frames, Layout.tightest(geometry.count(frames.lengths), 0))
+
+
+@every_dtype
+@pytest.mark.parametrize("kind", SUBSAMPLERS)
+def test_subsample(device, dtype, kind):
+    stages = SUBSAMPLERS[kind]
+    x, source = items([61, 2, 23], 45, packed=False)
+    layers = tuple(dense(20, 20 if depth else 1, size, size) for depth, (size, _) in enumerate(stages))
+    layouts = Embedding.plan(source.lengths, source.pitch, stages).layouts
+    args = x, layouts, layers, tuple(stride for _, stride in stages), dense(20, 20 * subsampled(45, stages))
+    check(ops.subsample, *args, dtype=dtype, device=device)
+
+
+def test_subsample_across_tiles_of_channels(fused):
+    x, source = items([11], 11, packed=True)
+    layouts = Embedding.plan(source.lengths, 11, SUBSAMPLERS["conv2d"]).layouts
+    layers = dense(70, 1, 3, 3), dense(70, 70, 3, 3)
+    check(ops.subsample, x, layouts, layers, (2, 2), dense(70, 140), dtype=torch.float32, device=fused)
+
+
+@every_dtype
+def test_add_positions(device, dtype):
+    check(ops.add_positions, torch.randn(37, 70), torch.randint(5000, (37,)), 2.5, dtype=dtype, device=device)
+
+
+def test_late_positions_take_the_fp32_angle(device):
+    positions = torch.tensor([0, 90_000, 900_000, 2**24 + 1])
+    angles = (
+        positions.float()[:, None] * (torch.arange(0, 64, 2.0) * -(9.210340371976184 / 64)).exp()
+    ).double()
+    actual = ops.add_positions(torch.zeros(4, 64, device=device), positions.to(device), 1.0)
+    assert_near(actual, torch.stack((angles.sin(), angles.cos()), 2).flatten(1), 1e-6)
+
+
+@every_dtype
+@every_layout
+@pytest.mark.parametrize(("average", "encode_context"), [(True, True), (False, False)])
+def test_assemble(device, dtype, packed, average, encode_context):
+    x, frames = items([24, 0, 5, 11], 134, packed)
+    blocks = blocks_over(frames, Geometry(11, 5, 2))
+    check(ops.assemble, x - 3, blocks, 2.5, average, encode_context, dtype=dtype, device=device)
+
+
+@every_dtype
+@pytest.mark.parametrize("normed", [False, True])
+def test_qkv(device, dtype, normed):
+    layers = (dense(70, 70) for _ in range(3))
+    check(
+        ops.qkv,
+        torch.randn(135, 70) + 2,
+        layer_norm(70) if normed else None,
+        *layers,
+        dtype=dtype,
+        device=device,
+    )
+
+
+@every_dtype
+@pytest.mark.parametrize(("size", "hop", "head"), [(40, 16, 20), (16, 8, 32), (70, 60, 8)])
+def test_block_attention(device, dtype, size, hop, head):
+    spans = blocks_over(items([size + hop + 1, 7, size], 1, True)[1], Geometry(size, hop, 0)).spans
+    qkv = torch.where(spans.queries.inside[:, None], torch.randn(spans.queries.rows, 3 * 2 * head), torch.nan)
+    check(ops.block_attention, qkv, spans, 2, dtype=dtype, device=device, rows=spans.queries.inside)
+
+
+@every_dtype
+@every_layout
+def test_attention_over_whole_utterances(device, dtype, packed):
+    qkv, queries = items([140, 3, 65], 3 * 2 * 12, packed)
+    spans = Spans(queries, queries.prefix(torch.tensor([130, 0, 65])), None)
+    check(ops.block_attention, 2 * qkv, spans, 2, dtype=dtype, device=device, rows=queries.inside)
+
+
+@every_dtype
+@pytest.mark.parametrize("gathers", [False, True])
+def test_project_norm(device, dtype, gathers):
+    def op(x, layer, residual, rows, norm):
+        return ops.project_norm(x, layer, residual, rows, norm, x.dtype)
+
+    rows = torch.randint(-1, 135, (70,)) if gathers else None
+    args = torch.randn(135, 75), dense(70, 75), torch.randn(135, 70), rows, layer_norm(70)
+    check(op, *args, dtype=dtype, device=device)
+
+
+@every_dtype
+@pytest.mark.parametrize("large", [False, True], ids=["two launches", "one launch"])
+def test_feed_forward(device, dtype, large):
+    # One launch needs a 128-row tile for each processor.
+    processors = (
+        torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+    )
+    rows = 128 * processors + 5 if large else 70
+    args = torch.randn(rows, 40), dense(150, 40), dense(40, 150), torch.randn(rows, 40)
+    check(ops.feed_forward, *args, dtype=dtype, device=device)
+
+
+@every_dtype
+@pytest.mark.parametrize(
+    ("normed", "gathers", "relu"), [(True, False, True), (True, True, False), (False, True, False)]
+)
+def test_layer_norm(device, dtype, normed, gathers, relu):
+    def op(x, norm, rows):
+        return ops.layer_norm(x, norm, rows, relu=relu)
+
+    rows = torch.randint(-9, 37, (50,)) if gathers else None
+    check(op, torch.randn(37, 70) + 5, layer_norm(70) if normed else None, rows, dtype=dtype, device=device)

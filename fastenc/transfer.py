@@ -50,15 +50,19 @@ class Tables:
         # Even sizes keep every table 16-byte aligned; Triton would compile again for each alignment.
         self._sizes = [size for table in self._found.values() for size in (len(table), len(table) % 2)]
 
+    def parts(self, buffer: Tensor) -> tuple[Tensor, ...]:
+        """Each table's part of the buffer, in the order in which the plan first names them."""
+        return buffer.split_with_sizes(self._sizes)[::2]
+
     def flat(self, pinned: bool) -> Tensor:
-        buffer = torch.zeros(sum(self._sizes), dtype=torch.int64, pin_memory=pinned)
+        buffer = torch.zeros(sum(self._sizes), dtype=torch.int64, device="cpu", pin_memory=pinned)
         if self._found:
-            torch._foreach_copy_(buffer.split(self._sizes)[::2], list(self._found.values()))
+            torch._foreach_copy_(self.parts(buffer), list(self._found.values()))
         return buffer
 
     def bound_to(self, buffer: Tensor) -> Any:
         """The plan, with each table replaced by its part of a copy of `flat()`."""
-        parts = dict(zip(self._found, buffer.split(self._sizes)[::2], strict=True))
+        parts = dict(zip(self._found, self.parts(buffer), strict=True))
         return _map(self._plan, lambda table: parts.get(id(table), table))
 
 

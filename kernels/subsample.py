@@ -2,7 +2,9 @@
 
 x: (rows, F); the first convolution is (C, 1, k, k), later ones (C, C, k, k); the Linear is (D, C · F').
 
-A program owns a tile of one item's output positions (time, frequency) and channels, as an implicit GEMM over
+`origins` gives the first input row of each output row, so items need no tiles of their own.
+
+A program owns a tile of output positions (time, frequency) and channels, as an implicit GEMM over
 taps and input channels. The first convolution does almost no work but has the largest output, so it is never
 stored: the second one's kernel makes each operand tile from the features, with a 16-deep dot.
 """
@@ -13,10 +15,9 @@ from torch import Tensor
 
 from fastenc.kernels import common
 from fastenc.kernels.conv1d import channels_last
-from fastenc.kernels.gemm import choose_tile
+from fastenc.kernels.gemm import choose_tile, output_tile
 from fastenc.kernels.linear import linear
 from fastenc.kernels.runtime import cdiv, dot_precision, launch
-from fastenc.layout import Layout
 from fastenc.parameters import Dense
 
 
@@ -40,15 +41,14 @@ def _first_layer(
     return common.relu(y).to(patches.dtype)
 
 
-@triton.jit(do_not_specialize=["tiles"])
+@triton.jit(do_not_specialize=["positions"])
 def _conv2d(
     x: tl.tensor,
     first: Dense,
     layer: Dense,
     out: tl.tensor,
-    source: tl.tuple,
-    target: tl.tuple,
-    tiles: int,
+    origins: tl.tensor,
+    positions: int,
     F: tl.constexpr,
     F_OUT: tl.constexpr,
     C: tl.constexpr,
@@ -59,32 +59,31 @@ def _conv2d(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    item, begin = tl.program_id(0) // tiles, tl.program_id(0) % tiles * BM
-    out_start, length = common.span(target, item)
-    if begin < length * F_OUT:
-        start, _ = common.span(source, item)
-        position, n = begin + tl.arange(0, BM), tl.program_id(1) * BN + tl.arange(0, BN)
-        live = position < length * F_OUT
-        t, f = (position // F_OUT * STRIDE).to(tl.int64), position % F_OUT * STRIDE
-        chunks: tl.constexpr = (C + BK - 1) // BK
-        y = tl.zeros((BM, BN), tl.float32)
-        for step in range(SIZE * SIZE * chunks):
-            tap = step // chunks
-            k = step % chunks * BK + tl.arange(0, BK)
-            row, column = t + tap // SIZE, f + tap % SIZE
-            if first is None:
-                a = common.load_tile(x + ((start + row) * F + column) * C, live, k, C)
-            else:
-                a = _first_layer(x + (start + 2 * row) * F + 2 * column, live, first, k, F, C, PRECISION)
-            w = common.load_tile(layer.weight + (n * (SIZE * SIZE) + tap) * C, n < C, k, C)
-            y = common.dot(a, tl.trans(w), y, PRECISION)
-        y = common.relu(y + common.load_vector(layer.bias, n, C)[None, :])
-        common.store_tile(out + (out_start * F_OUT + position) * C, live, n, C, y)
+    position, live, n = output_tile(positions, C, BM, BN)
+    origin, present = common.gathered(origins, position // F_OUT, live)
+    # The first convolution has one input channel and a stride of 2; any other's output has C and is stored.
+    scale: tl.constexpr = C if first is None else 2
+    column = position % F_OUT * STRIDE
+    corners = x + (origin * F + column) * C if first is None else x + origin * F + 2 * column
+    chunks: tl.constexpr = (C + BK - 1) // BK
+    y = tl.zeros((BM, BN), tl.float32)
+    for step in range(SIZE * SIZE * chunks):
+        tap = step // chunks
+        k = step % chunks * BK + tl.arange(0, BK)
+        at = corners + (tap // SIZE * F + tap % SIZE) * scale
+        if first is None:
+            a = common.load_tile(at, present, k, C)
+        else:
+            a = _first_layer(at, present, first, k, F, C, PRECISION)
+        w = common.load_tile(layer.weight + (n * (SIZE * SIZE) + tap) * C, n < C, k, C)
+        y = common.dot(a, tl.trans(w), y, PRECISION)
+    y = common.relu(y + common.load_vector(layer.bias, n, C)[None, :])
+    common.store_tile(out + position * C, live, n, C, y)
 
 
 def subsample(
     x: Tensor,
-    layouts: tuple[Layout, ...],
+    origins: tuple[Tensor, ...],
     convolutions: tuple[Dense, ...],
     strides: tuple[int, ...],
     out: Dense,
@@ -92,19 +91,16 @@ def subsample(
     first: Dense | None = convolutions[0]
     channels, bins = len(out.bias), x.shape[1]
     seen = (bins - 3) // 2 + 1  # The bins that the next convolution slides over.
-    for source, target, layer, stride in zip(
-        layouts[:-1], layouts[1:], convolutions[1:], strides[1:], strict=True
-    ):
+    for rows, layer, stride in zip(origins, convolutions[1:], strides[1:], strict=True):
         size = layer.weight.shape[-1]
         seen = (seen - size) // stride + 1
-        weight = channels_last(layer.weight, x.dtype)
-        y = x.new_empty(target.rows, seen * channels)
-        tile = choose_tile(x, target.items, target.longest * seen, channels, channels)
-        tiles = cdiv(target.longest * seen, tile.m)
+        positions = len(rows) * seen
+        y = x.new_empty(len(rows), seen * channels)
+        tile = choose_tile(x, 1, positions, channels, channels)
         launch(
             _conv2d,
-            (target.items * tiles, cdiv(channels, tile.n)),
-            *(x, first, Dense(weight, layer.bias), y, source.spans, target.spans, tiles),
+            (cdiv(positions, tile.m) * cdiv(channels, tile.n),),
+            *(x, first, Dense(channels_last(layer.weight, x.dtype), layer.bias), y, rows, positions),
             F=bins,
             F_OUT=seen,
             C=channels,

@@ -38,14 +38,15 @@ def stock(module: object, kind: type[Kind]) -> TypeGuard[Kind]:
     return type(module) is kind and unhooked(module)
 
 
+def ordinary(tensor: object) -> bool:
+    """False for a subclass, such as a quantised weight, which has its own idea of what a product is."""
+    return type(tensor) in (nn.Parameter, Tensor) or (tensor is not None and torch.compiler.is_compiling())
+
+
 def _affine(module: nn.Module, shape: tuple[int, ...] | None) -> tuple[Tensor, Tensor] | None:
     weight, bias = module.weight, module.bias
-    for tensor in (weight, bias):
-        # A subclass, such as a quantised weight, has its own idea of what a product is.
-        if type(tensor) not in (nn.Parameter, Tensor) and not (
-            tensor is not None and torch.compiler.is_compiling()
-        ):
-            return None
+    if not (ordinary(weight) and ordinary(bias)):
+        return None
     assert isinstance(weight, Tensor) and isinstance(bias, Tensor)  # noqa: PT018
     return (weight.contiguous(), bias.contiguous()) if shape is None or weight.shape == shape else None
 

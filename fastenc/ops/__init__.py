@@ -6,6 +6,7 @@ from fastenc.ops.transformer import (
     add_positions,
     assemble,
     block_attention,
+    carry,
     feed_forward,
     layer_norm,
     project_norm,
@@ -13,13 +14,16 @@ from fastenc.ops.transformer import (
     subsample,
     take_rows,
 )
+from fastenc.ops.waveform import encode_waveform
 
 __all__ = [
     "add_positions",
     "assemble",
     "attentive_pool",
     "block_attention",
+    "carry",
     "conv1d",
+    "encode_waveform",
     "excite",
     "feed_forward",
     "layer_norm",

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from fastenc.blocks import Blocks, Spans
-from fastenc.layout import Layout
 from fastenc.ops.dense import operand
 from fastenc.ops.dispatch import over, run, with_dropout
 from fastenc.parameters import Dense, LayerNorm
@@ -19,6 +18,7 @@ from fastenc.precision import compute_dtype
 from fastenc.reference.add_positions import add_positions as _add_positions
 from fastenc.reference.assemble import assemble as _assemble
 from fastenc.reference.block_attention import block_attention as _block_attention
+from fastenc.reference.carry import carry as _carry
 from fastenc.reference.feed_forward import feed_forward as _feed_forward
 from fastenc.reference.layer_norm import layer_norm as _layer_norm
 from fastenc.reference.project_norm import project_norm as _project_norm
@@ -41,12 +41,16 @@ def _frequencies(x: Tensor) -> Tensor:
 
 def subsample(
     x: Tensor,
-    layouts: tuple[Layout, ...],
+    origins: tuple[Tensor, ...],
     convolutions: tuple[Dense, ...],
     strides: tuple[int, ...],
     out: Dense,
 ) -> Tensor:
-    """Features to frames. `layouts` holds the input's, then one for each convolution after the first."""
+    """Features to frames.
+
+    For the first two convolutions together, then for each further one, `origins` holds the first input row of
+    every output row, or -1.
+    """
 
     def limits(_: ModuleType) -> str | None:
         usual = len(strides) > 1 and (convolutions[0].weight.shape[-1], strides[0]) == (3, 2)
@@ -54,7 +58,7 @@ def subsample(
             None if usual else "the kernel needs a 3 × 3 convolution of stride 2, and at least one after it"
         )
 
-    return run(_subsample, operand(x).contiguous(), layouts, convolutions, strides, out, limits=limits)
+    return run(_subsample, operand(x).contiguous(), origins, convolutions, strides, out, limits=limits)
 
 
 def add_positions(x: Tensor, positions: Tensor, scale: float) -> Tensor:
@@ -123,6 +127,11 @@ def layer_norm(
         return x.to(dtype)
     args = x.contiguous(), rows, norm, relu, dtype
     return run(_layer_norm, *args, limits=lambda kernel: over("the width", x.shape[1], kernel.MAX_WIDTH))
+
+
+def carry(x: Tensor, contexts: Tensor, slots: Tensor, newest: Tensor) -> Tensor:
+    """In place: x's last rows take `contexts[slots]`, which then take `x[newest]`. Negative slots are skipped."""
+    return run(_carry, x, contexts, slots, newest)
 
 
 def take_rows(x: Tensor, rows: Tensor | None) -> Tensor:

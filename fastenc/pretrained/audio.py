@@ -10,14 +10,12 @@ from torch import Tensor
 from fastenc.errors import InputError
 
 
-def read_audio(path: Path | str, sample_rate: int, max_seconds: float) -> Tensor:
-    """A file's samples as mono fp32 at `sample_rate`. One that is too long is refused before it is decoded."""
+def read_audio(path: Path | str, sample_rate: int, seconds: float) -> Tensor:
+    """Up to the first `seconds` of a file, as mono fp32 at `sample_rate`."""
     try:
         with open(path, "rb") as stream, soundfile.SoundFile(stream.fileno(), closefd=False) as file:
-            rate, seconds = file.samplerate, file.frames / file.samplerate
-            if seconds > max_seconds:
-                raise InputError(f"{path}: is {seconds:.0f} s long; expected at most {max_seconds:g} s")
-            samples = file.read(file.frames, dtype="float32", always_2d=True).mean(1)
+            rate = file.samplerate
+            samples = file.read(round(seconds * rate), dtype="float32", always_2d=True).mean(1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     except soundfile.LibsndfileError as error:

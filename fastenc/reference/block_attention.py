@@ -1,6 +1,5 @@
 """Attention within blocks. A block's last key is not its own context vector but the previous block's."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 

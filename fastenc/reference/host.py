@@ -1,7 +1,9 @@
 """What the machine is good at, which decides how the reference ops arrange their arithmetic."""
 
+import math
 import platform
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,6 +34,15 @@ def recording(*tensors: Tensor | None) -> bool:
 def cpu_inference(x: Tensor, *parameters: Tensor) -> bool:
     """Whether calls that have no gradient, and that a tracer would not know, may be used."""
     return x.is_cpu and x.numel() > 0 and not recording(x, *parameters) and not torch.compiler.is_compiling()
+
+
+def empty(like: Tensor, *shape: int) -> Tensor:
+    """A CPU result. A large one comes from NumPy, whose huge pages fault in several times faster."""
+    size = math.prod(shape) * like.element_size()
+    if size < 1 << 23:
+        return like.new_empty(shape)
+    memory = torch.from_numpy(np.empty(size + 64, np.uint8))
+    return memory[-memory.data_ptr() % 64 :][:size].view(like.dtype).view(shape)
 
 
 def slab(x: Tensor, count: int, elements_each: int, least: int = 1) -> int:

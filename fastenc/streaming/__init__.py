@@ -1,0 +1,1 @@
+"""Live streams: framing them, and serving many at once."""

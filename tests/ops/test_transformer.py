@@ -19,16 +19,16 @@ def test_subsample(device, dtype, kind):
     stages = SUBSAMPLERS[kind]
     x, source = items([61, 2, 23], 45, packed=False)
     layers = tuple(dense(20, 20 if depth else 1, size, size) for depth, (size, _) in enumerate(stages))
-    layouts = Embedding.plan(source.lengths, source.pitch, stages).layouts
-    args = x, layouts, layers, tuple(stride for _, stride in stages), dense(20, 20 * subsampled(45, stages))
+    origins = Embedding.plan(source.lengths, source.pitch, stages).origins
+    args = x, origins, layers, tuple(stride for _, stride in stages), dense(20, 20 * subsampled(45, stages))
     check(ops.subsample, *args, dtype=dtype, device=device)
 
 
 def test_subsample_across_tiles_of_channels(fused):
     x, source = items([11], 11, packed=True)
-    layouts = Embedding.plan(source.lengths, 11, SUBSAMPLERS["conv2d"]).layouts
+    origins = Embedding.plan(source.lengths, 11, SUBSAMPLERS["conv2d"]).origins
     layers = dense(70, 1, 3, 3), dense(70, 70, 3, 3)
-    check(ops.subsample, x, layouts, layers, (2, 2), dense(70, 140), dtype=torch.float32, device=fused)
+    check(ops.subsample, x, origins, layers, (2, 2), dense(70, 140), dtype=torch.float32, device=fused)
 
 
 @every_dtype

@@ -12,6 +12,7 @@ from fastenc.errors import InputError
 from fastenc.layout import Layout
 from fastenc.models import children
 from fastenc.precision import norm_dtype
+from fastenc.reference.subsample import receptive_field
 
 Count = TypeVar("Count", int, Tensor)
 Convolutions = Sequence[tuple[int, int]]  # (size, stride) of each
@@ -73,25 +74,26 @@ def make_input_layer(
 class Embedding:
     """The tables that take a padded batch to frames."""
 
-    layouts: tuple[Layout, ...]  # The batch's, then the output's of each convolution after the first.
-    packing: Tensor | None  # With no convolutions: for each frame, its row of the batch, or -1.
-
-    @property
-    def frames(self) -> Layout:
-        return self.layouts[-1]
+    source: Layout
+    frames: Layout
+    origins: tuple[Tensor, ...]  # As `ops.subsample` takes them.
+    packing: (
+        Tensor | None
+    )  # With no convolutions: for each frame, its row of the batch, unless they are the same.
 
     @staticmethod
     def plan(lengths: Tensor, width: int, convolutions: Convolutions) -> "Embedding":
-        source = Layout.uniform(len(lengths), width, lengths.device).prefix(lengths)
+        source = before = Layout.uniform(len(lengths), width, lengths.device).prefix(lengths)
+        origins = []
+        for stage in (convolutions[:2], *([later] for later in convolutions[2:])):
+            lengths, width = subsampled(lengths, stage), subsampled(width, stage)
+            after = Layout.tightest(lengths, width)
+            rows = before.starts[after.item] + after.position * receptive_field(stage)[1]
+            origins.append(rows if after.dense else torch.where(after.inside, rows, -1))
+            before = after
         if convolutions:
-            stages = [convolutions[:depth] for depth in range(2, len(convolutions) + 1)]
-            layouts = [
-                Layout.tightest(subsampled(lengths, stage), subsampled(width, stage)) for stage in stages
-            ]
-            return Embedding((source, *layouts), None)
-        frames = Layout.tightest(lengths, width)
-        packing = None if source.dense else torch.where(frames.inside, frames.rows_in_padded(width), -1)
-        return Embedding((source, frames), packing)
+            return Embedding(source, after, tuple(origins), None)
+        return Embedding(source, after, (), None if source.dense else origins[0])
 
 
 def _subsample(module: nn.Module, x: Tensor, plan: Embedding) -> Tensor | None:
@@ -110,7 +112,7 @@ def _subsample(module: nn.Module, x: Tensor, plan: Embedding) -> Tensor | None:
         layers.append(layer)
         channels = len(out.bias)
     assert out is not None
-    return ops.subsample(x.flatten(0, 1), plan.layouts, tuple(layers), tuple(module.strides), out)
+    return ops.subsample(x.flatten(0, 1), plan.origins, tuple(layers), tuple(module.strides), out)
 
 
 def _project(module: nn.Module, x: Tensor, plan: Embedding) -> Tensor | None:
@@ -131,7 +133,7 @@ def embed(module: nn.Module | None, x: Tensor, plan: Embedding, subsamples: bool
         return ops.take_rows(x.flatten(0, 1), plan.packing)
     if (rows := (_subsample if subsamples else _project)(module, x, plan)) is not None:
         return rows
-    source = plan.layouts[0]
+    source = plan.source
     mask = source.mask(x.shape[1])
     if not source.dense:  # Padding may hold NaN, or tokens that do not exist.
         x = torch.where(mask if x.dim() == 2 else mask[..., None], x, 0)

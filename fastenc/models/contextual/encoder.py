@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastenc import transfer
 from fastenc.blocks import Geometry
 from fastenc.errors import InputError
 from fastenc.models import children
@@ -18,12 +17,12 @@ from fastenc.models.checks import (
     check_multiple,
     check_shape,
 )
+from fastenc.models.contextual.chunks import StreamState, encode_chunk
 from fastenc.models.contextual.core import Layers
-from fastenc.models.contextual.embedding import SUBSAMPLERS, embed, make_input_layer
+from fastenc.models.contextual.embedding import SUBSAMPLERS, make_input_layer
 from fastenc.models.contextual.layer import ContextualBlockEncoderLayer
-from fastenc.models.contextual.plan import plan_utterances
 from fastenc.models.contextual.positions import StreamPositionalEncoding
-from fastenc.models.contextual.stages import emit, silence, transform
+from fastenc.models.contextual.stages import encode_utterances
 from fastenc.models.contextual.sublayers import (
     ConvFeedForward,
     MultiHeadedAttention,
@@ -123,28 +122,27 @@ class ContextualBlockTransformerEncoder(nn.Module):
         self,
         xs_pad: Tensor,
         ilens: Tensor,
-        prev_states: Any = None,
+        prev_states: StreamState | None = None,
         is_final: bool = True,
         infer_mode: bool = False,
-    ) -> tuple[Tensor, Tensor, Any]:
+    ) -> tuple[Tensor, Tensor, StreamState | None]:
         """(batch, time, input_size) and each item's length, to (batch, frames, output_size), theirs, and a state."""
         if self.training or not infer_mode:
             return self.forward_train(xs_pad, ilens, prev_states)
-        raise NotImplementedError("streaming (infer_mode=True) is not available yet")
+        return self.forward_infer(xs_pad, ilens, prev_states, is_final)
 
     def forward_train(
         self, xs_pad: Tensor, ilens: Tensor, prev_states: Any = None
     ) -> tuple[Tensor, Tensor, None]:
         """Whole utterances, in training or in eval mode."""
-        lengths, width = self._checked(xs_pad, ilens), xs_pad.shape[1]
-        plans = plan_utterances(
-            lengths, width, self._convolutions, self.geometry(), children.ignores_padding(self)
-        )
-        embedding, plan, output = transfer.upload(plans, xs_pad.device)
-        if not embedding.frames.rows:
-            return silence(self, xs_pad, output.width), output.lengths, None
-        x = embed(self.embed, xs_pad, embedding, bool(self._convolutions))
-        return emit(self, transform(self, x, embedding.frames, plan), output), output.lengths, None
+        lengths = self._checked(xs_pad, ilens)
+        return *encode_utterances(self, xs_pad, lengths, children.ignores_padding(self)), None
+
+    def forward_infer(
+        self, xs_pad: Tensor, ilens: Tensor, prev_states: StreamState | None = None, is_final: bool = True
+    ) -> tuple[Tensor, Tensor, StreamState | None]:
+        """One chunk of each stream: the frames that are now ready, their counts, and the next call's state."""
+        return encode_chunk(self, xs_pad, self._checked(xs_pad, ilens), prev_states, is_final)
 
     def _checked(self, xs_pad: Tensor, ilens: Tensor) -> Tensor:
         check_shape("xs_pad", xs_pad, "batch", "time", *([] if self._tokens else [self._input_size]))

@@ -1,4 +1,4 @@
-"""The index tables for one call on whole utterances."""
+"""The index tables for one call, on whole utterances or on the next blocks of streams."""
 
 from dataclasses import dataclass
 
@@ -62,3 +62,20 @@ def plan_utterances(
         Cut(cut(geometry, frames, owners), owners, emitted_rows(geometry, owners, frames)),
         output,
     )
+
+
+def plan_step(
+    geometry: Geometry, frames: Layout, blocks: Tensor, done: Tensor, final: Tensor
+) -> tuple[Cut, Layout, Tensor]:
+    """Advance streams by `blocks` blocks each. `frames` holds their frames from block `done` on.
+
+    Also returns the layout of the output frames, and the row of each stream's newest context.
+    """
+    owners = Layout.tightest(blocks, 0)
+    skipped = geometry.past * (done > 0)
+    ends = torch.where(final, frames.lengths, geometry.past + blocks * geometry.hop)
+    outputs = Layout.tightest((ends - skipped) * (blocks > 0), 0)
+    plan = Cut(cut(geometry, frames, owners, done), owners, emitted_rows(geometry, owners, outputs, skipped))
+    # A stream with no new block keeps the context that was put in its spare row.
+    spare = plan.blocks.spans.queries.rows + torch.arange(len(done))
+    return plan, outputs, torch.where(blocks > 0, (owners.starts + blocks) * (geometry.size + 1) - 1, spare)

@@ -1,4 +1,4 @@
-"""The stages between the input layer and the output, shared by utterances and streams."""
+"""The encoder's stages, shared by utterances and streams."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastenc import ops
+from fastenc import ops, transfer
 from fastenc.layout import Layout, take
 from fastenc.models import children
 from fastenc.models.contextual.core import Pass, run_layers
+from fastenc.models.contextual.embedding import embed
 from fastenc.models.contextual.layer import run_layer
-from fastenc.models.contextual.plan import Cut, Output, Whole
+from fastenc.models.contextual.plan import Cut, Output, Whole, plan_utterances
 from fastenc.models.contextual.positions import assembled, positioned
 from fastenc.precision import compute_dtype, norm_dtype
 
@@ -50,3 +51,12 @@ def silence(encoder: Any, x: Tensor, width: int) -> Tensor:
     like = x if x.is_floating_point() else next(encoder.parameters())
     like = like if encoder.embed is None or like is not x else like.new_empty(0, dtype=compute_dtype(x))
     return like.new_zeros(len(x), width, encoder.output_size(), dtype=norm_dtype(like))
+
+
+def encode_utterances(encoder: Any, x: Tensor, lengths: Tensor, alone: bool) -> tuple[Tensor, Tensor]:
+    plans = plan_utterances(lengths, x.shape[1], encoder._convolutions, encoder.geometry(), alone)
+    embedding, plan, output = transfer.upload(plans, x.device)
+    if not embedding.frames.rows:
+        return silence(encoder, x, output.width), output.lengths
+    frames = embed(encoder.embed, x, embedding, bool(encoder._convolutions))
+    return emit(encoder, transform(encoder, frames, embedding.frames, plan), output), output.lengths

@@ -1,0 +1,67 @@
+"""ESPnet's convolutional encoder, for speech enhancement and separation."""
+
+import torch
+from torch import Tensor, nn
+
+from fastenc import ops, transfer
+from fastenc.models import children
+from fastenc.models.checks import check_at_least, check_lengths, check_matches_weights, check_shape
+from fastenc.precision import compute_dtype
+
+
+class ConvEncoder(nn.Module):
+    """A strided convolution of the waveform and a ReLU, with ESPnet's arguments and checkpoint keys."""
+
+    def __init__(self, channel: int, kernel_size: int, stride: int) -> None:
+        super().__init__()
+        check_at_least(1, channel=channel, kernel_size=kernel_size, stride=stride)
+        self.conv1d = nn.Conv1d(1, channel, kernel_size, stride, bias=False)
+        self.kernel_size, self.stride, self._output_dim = kernel_size, stride, channel
+
+    @property
+    def output_dim(self) -> int:
+        return self._output_dim
+
+    def forward(self, input: Tensor, ilens: Tensor | int, fs: int | None = None) -> tuple[Tensor, Tensor]:
+        """(batch, samples) to (batch, frames, channel) and each item's frames. `fs` is unused, as upstream."""
+        check_shape("input", input, "batch", "samples")
+        given = torch.as_tensor(ilens)
+        lengths = check_lengths("ilens", given if given.dim() else given.expand(len(input)), input)
+        counts = ((lengths - self.kernel_size) // self.stride + 1).clamp(min=0)
+        counts = transfer.upload(counts, given.device) if counts.is_cpu else counts
+        return self._encode(input, self.stride), counts if given.dim() else counts[0]
+
+    def forward_streaming(self, input: Tensor) -> Tensor:
+        """Encode a (batch, samples) chunk, or a Framer's (batch, frames, kernel_size). Nothing is remembered."""
+        if getattr(input, "ndim", None) != 3:
+            check_shape("input", input, "batch", "samples")
+            return self._encode(input, self.stride)
+        check_shape("input", input, "batch", "frames", self.kernel_size)
+        return self._encode(input.flatten(1), self.kernel_size)
+
+    def streaming_frame(self, audio: Tensor) -> list[Tensor]:
+        """Views of each whole (batch, kernel_size) frame of (batch, samples)."""
+        check_shape("audio", audio, "batch", "samples")
+        return (
+            list(audio.unfold(1, self.kernel_size, self.stride).unbind(1))
+            if audio.shape[1] >= self.kernel_size
+            else []
+        )
+
+    def _filters(self) -> Tensor | None:
+        conv = self.conv1d
+        if not children.stock(conv, nn.Conv1d) or conv.bias is not None or not children.ordinary(conv.weight):
+            return None
+        geometry = conv.in_channels, conv.kernel_size, conv.stride, conv.padding, conv.dilation
+        return conv.weight[:, 0] if geometry == (1, (self.kernel_size,), (self.stride,), (0,), (1,)) else None
+
+    def _encode(self, x: Tensor, hop: int) -> Tensor:
+        check_matches_weights("input", x, self)
+        if x.shape[1] < self.kernel_size or not len(x):
+            frames = max(0, (x.shape[1] - self.kernel_size) // hop + 1)
+            return x.new_zeros(len(x), self.output_dim, frames, dtype=compute_dtype(x)).mT
+        if (filters := self._filters()) is not None:
+            return ops.encode_waveform(x, filters, hop).mT
+        if hop == self.stride:
+            return children.call(self.conv1d, x[:, None]).relu().mT
+        return children.call(self.conv1d, x.reshape(-1, 1, hop)).relu().view(len(x), -1, self.output_dim)

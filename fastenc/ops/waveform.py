@@ -1,0 +1,13 @@
+"""The op of ConvEncoder."""
+
+from torch import Tensor
+
+from fastenc.ops.dense import operand
+from fastenc.ops.dispatch import over, run
+from fastenc.reference.encode_waveform import encode_waveform as _encode_waveform
+
+
+def encode_waveform(x: Tensor, weight: Tensor, stride: int) -> Tensor:
+    """(batch, samples) to (batch, channels, frames) through (channels, size) filters and a ReLU."""
+    args = operand(x), weight.contiguous(), stride
+    return run(_encode_waveform, *args, limits=lambda k: over("the kernel size", weight.shape[1], k.MAX_SIZE))

@@ -1,0 +1,178 @@
+"""Many live streams of one encoder, stepped together."""
+
+import copy
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastenc import settings
+from fastenc.errors import InputError
+from fastenc.models.checks import check_at_least, check_lengths, check_shape
+from fastenc.models.contextual.encoder import ContextualBlockTransformerEncoder
+from fastenc.models.contextual.positions import scale_of
+from fastenc.streaming.engine import Engine
+from fastenc.streaming.streams import Roster, Stream, Work
+
+
+class StreamPool:
+    """Serves up to `capacity` streams, each of which may have `backlog` input frames waiting for a step.
+
+    The pool is a snapshot: it copies the encoder, and keeps its device, dtype and the current backend.
+    Any thread may call any method.
+    """
+
+    def __init__(
+        self, encoder: ContextualBlockTransformerEncoder, capacity: int = 1024, backlog: int = 6000
+    ) -> None:
+        if not isinstance(encoder, ContextualBlockTransformerEncoder):
+            raise InputError(
+                f"encoder is a {type(encoder).__name__}; expected a ContextualBlockTransformerEncoder"
+            )
+        check_at_least(1, capacity=capacity, backlog=backlog)
+        if not encoder.geometry().size:
+            raise InputError(
+                "the encoder's block_size is 0; expected blocks, as a pool emits before streams end"
+            )
+        self._encoder = copy.deepcopy(encoder).eval().requires_grad_(False)
+        if scale_of(self._encoder.pos_enc) is None:
+            kind = type(encoder.pos_enc).__name__
+            raise InputError(
+                f"the encoder's pos_enc is a {kind} that must be called; expected the stock one, unhooked"
+            )
+        self.capacity, self.backlog, self._backend = capacity, backlog, settings.current.backend
+        self._roster, self._stepping = Roster(capacity, backlog), threading.Lock()
+        # Room for two hops of every stream in one batch. A step that has more to do runs several.
+        self._batch_rows = max(backlog, 2 * capacity * encoder.hop_size * encoder.subsample)
+        with torch.inference_mode(False):
+            self._engine = Engine(self._encoder, capacity, self._batch_rows)
+        self._producers: set[torch.cuda.Stream] = set()
+        self._note_producer()
+
+    def __len__(self) -> int:
+        """How many streams are open."""
+        return len(self._roster)
+
+    def open(self) -> Stream:
+        """Start a stream. Raises CapacityError if the pool is full."""
+        return self._roster.open()
+
+    def cancel(self, stream: Stream) -> None:
+        """Drop a stream and all that it has waiting, and free its slot."""
+        self._roster.cancel(stream)
+
+    def push(self, stream: Stream, features: Tensor, final: bool = False) -> None:
+        """Queue a copy of (frames, input_size), on the pool's device or the host. It may have no frames."""
+        self._roster.add([stream], [self._copied(features, "frames")], [bool(final)])
+
+    def push_many(
+        self,
+        streams: Sequence[Stream],
+        features: Tensor,
+        lengths: Tensor | None = None,
+        final: bool | Sequence[bool] = False,
+    ) -> None:
+        """Queue (streams, frames, input_size), each cut to its length. If one stream is refused, all are."""
+        chunks: Sequence[Tensor] = self._copied(features, len(streams), "frames", lengths=lengths).unbind()
+        if lengths is not None:
+            counts = check_lengths("lengths", lengths, features).tolist()
+            chunks = [chunk[:count] for chunk, count in zip(chunks, counts, strict=True)]
+        finals = np.asarray(final, bool)
+        if finals.shape not in ((), (len(streams),)):
+            raise InputError(
+                f"final has shape {finals.shape}; expected one flag, or one for each of {len(streams)}"
+            )
+        self._roster.add(streams, chunks, np.broadcast_to(finals, len(streams)).tolist())
+
+    def step(self) -> dict[Stream, Tensor]:
+        """Encode all that is ready: (new_frames, output_size) for each stream that has some, or that has ended."""
+        device = self._engine.device
+        with (
+            self._stepping,
+            torch.no_grad(),
+            torch.autocast(device.type, enabled=False),
+            torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
+            settings.options(backend=self._backend),
+        ):
+            work, outputs = self._roster.take(), dict[Stream, Tensor]()
+            try:
+                self._follow_producers(work)
+                for batch in self._batches(work):
+                    outputs |= self._run(batch)
+            except BaseException:
+                # Their state is half updated, and going on would give wrong frames.
+                self._roster.end((item.stream for item in work), "was dropped by a step that failed")
+                raise
+            outputs = {stream: frames for stream, frames in outputs.items() if not stream.closed}
+            self._roster.end((item.stream for item in work if item.final), "has finished")
+            return outputs
+
+    def _copied(self, features: Tensor, *axes: int | str, lengths: Tensor | None = None) -> Tensor:
+        engine, tokens = self._engine, self._encoder._tokens
+        check_shape("features", features, *axes, *([] if tokens else [engine.width]))
+        if not features.is_cpu and features.device != engine.device:
+            raise InputError(f"features is on {features.device}; expected {engine.device} or the host")
+        if features.dtype not in (torch.int32, torch.int64) if tokens else not features.is_floating_point():
+            raise InputError(
+                f"features has dtype {features.dtype}; expected {'tokens' if tokens else 'floating point'}"
+            )
+        rows = features.detach().to(engine.dtype, copy=True, memory_format=torch.contiguous_format)
+        if tokens:
+            self._check_tokens(rows, lengths)
+        if rows.is_cuda:
+            self._note_producer()
+        return rows[..., None] if tokens else rows
+
+    def _check_tokens(self, tokens: Tensor, lengths: Tensor | None) -> None:
+        """One stream's bad token must not fail its neighbours' step."""
+        unknown = ((tokens < 0) | (tokens >= self._encoder._input_size)).cpu()
+        if lengths is not None:
+            unknown &= torch.arange(tokens.shape[1]) < check_lengths("lengths", lengths, tokens)[:, None]
+        if unknown.any():
+            token = tokens.cpu()[unknown][0]
+            raise InputError(f"features has token {token}; expected 0 to {self._encoder._input_size - 1}")
+
+    def _note_producer(self) -> None:
+        if self._engine.device.type == "cuda":
+            self._producers.add(torch.cuda.current_stream(self._engine.device))
+
+    def _follow_producers(self, work: list[Work]) -> None:
+        """Wait, on the GPU, for pushes and steps that were queued on other CUDA streams."""
+        self._note_producer()
+        if len(self._producers) > 1:
+            current = torch.cuda.current_stream()
+            for other in self._producers.copy() - {current}:
+                current.wait_stream(other)
+            for chunk in (chunk for item in work for chunk in item.chunks if chunk.is_cuda):
+                chunk.record_stream(current)
+
+    def _batches(self, work: list[Work]) -> Iterator[list[Work]]:
+        first = rows = 0
+        for index, item in enumerate(work):
+            if rows + item.rows > self._batch_rows:
+                yield work[first:index]
+                first, rows = index, 0
+            rows += item.rows
+        if work:
+            yield work[first:]
+
+    def _run(self, batch: list[Work]) -> dict[Stream, Tensor]:
+        streams, slot_list, pieces, _, firsts, finals = zip(*batch, strict=True)
+        slots = np.array(slot_list)
+        if any(firsts):
+            self._engine.reset(slots[np.array(firsts)])
+        chunks = [parts[0] if len(parts) == 1 else self._joined(parts) for parts in pieces]
+        rows, counts = self._engine.step(slots, chunks, np.array(finals))
+        sizes = counts.tolist()
+        results = zip(streams, rows.split_with_sizes(sizes), sizes, finals, strict=True)
+        return {stream: frames for stream, frames, size, final in results if size or final}
+
+    def _joined(self, parts: list[Tensor]) -> Tensor:
+        engine = self._engine
+        if not parts:
+            return torch.empty(0, engine.width, dtype=engine.dtype, device="cpu")
+        mixed = len({part.is_cpu for part in parts}) > 1
+        return torch.cat([part.to(engine.device) for part in parts] if mixed else parts)

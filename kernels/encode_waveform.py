@@ -1,0 +1,65 @@
+"""A learned filterbank: out[b, c, t] = relu(Σ_k W[c, k] · x[b, t · stride + k]).
+
+x: (batch, samples); W: (C, K); out: (batch, C, frames).
+
+The output is C / stride times the input, so writing it is the whole cost. A program owns a stretch of one clip
+for all channels: it gathers its frames once and keeps them on the chip, while each store is a long run in time.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastenc.kernels import common
+from fastenc.kernels.runtime import cdiv, dot_precision, launch, tile_side
+
+MAX_SIZE = 256
+
+
+@triton.jit(do_not_specialize=["frames", "x_stride"])
+def _encode_waveform(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    frames: int,
+    x_stride: int,
+    C: tl.constexpr,
+    K: tl.constexpr,
+    STRIDE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BC: tl.constexpr,
+    BT: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    tiles = tl.cdiv(frames, BT)
+    item, first = (tl.program_id(0) // tiles).to(tl.int64), (tl.program_id(0) % tiles).to(tl.int64) * BT
+    t, k = tl.arange(0, BT), tl.arange(0, BK)
+    count = (frames - first).to(tl.int32)
+    patches = tl.trans(common.load_tile(x + item * x_stride + (first + t) * STRIDE, t < count, k, K))
+    for begin in range(0, C, BC):
+        c = begin + tl.arange(0, BC)
+        w = common.load_tile(weight + c * K, c < C, k, K).to(patches.dtype)
+        y = common.relu(common.dot(w, patches, None, PRECISION))
+        common.store_tile(out + (item * C + c) * frames + first, c < C, t, count, y)
+
+
+def encode_waveform(x: Tensor, weight: Tensor, stride: int) -> Tensor:
+    channels, size = weight.shape
+    frames, side = (x.shape[1] - size) // stride + 1, tile_side(size)
+    out = x.new_empty(len(x), channels, frames)
+    stretch = min(128, 16384 // (side * x.element_size()))
+    launch(
+        _encode_waveform,
+        (len(x) * cdiv(frames, stretch),),
+        *(x, weight, out, frames, x.stride(0)),
+        C=channels,
+        K=size,
+        STRIDE=stride,
+        PRECISION=dot_precision(x.dtype, convolution=True),
+        BC=64 if side <= 64 else 16,
+        BT=stretch,
+        BK=side,
+        num_warps=8 if stretch == 128 else 4,
+        num_stages=1,
+    )
+    return out

@@ -1,0 +1,5 @@
+import sys
+
+from fastenc.cli import main
+
+sys.exit(main())

@@ -1,0 +1,110 @@
+"""One row of `fastenc verify`: an encoder's errors and time."""
+
+import copy
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import fastenc
+from fastenc.cli.subjects import Subject
+from fastenc.testing.contract import MODEL_TOLERANCE, relative_error
+from fastenc.testing.originals import original
+from fastenc.testing.seeding import seeded
+
+_ROUNDS, _SECONDS = 5, 3.0
+
+
+class Mode(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+    interpreted: bool = False  # On the narrow model.
+
+    @property
+    def fused(self) -> bool:
+        return self.interpreted or self.device.type == "cuda"
+
+
+class Result(NamedTuple):
+    path: str
+    error: float  # The worst clip's, against float64.
+    limit: float
+    upstream_error: float | None
+    seconds: float | None
+    baseline_seconds: float | None
+
+    @property
+    def ok(self) -> bool:
+        # In 16 bits the two may lie on opposite sides of the truth, and upstream's own error is half the limit.
+        slack = 1 if self.limit == MODEL_TOLERANCE else 1.5
+        return self.error <= self.limit and (self.upstream_error or 0) <= slack * self.limit
+
+
+def _worst(actual: list[Tensor], expected: list[Tensor]) -> float:
+    return max(relative_error(*pair) for pair in zip(actual, expected, strict=True))
+
+
+def _medians(calls: list[Callable[[], object]], device: torch.device) -> list[float]:
+    """Interleaved, so that a drifting machine favours no one."""
+    times: list[list[float]] = [[] for _ in calls]
+    while len(times[0]) < _ROUNDS and sum(map(sum, times)) < _SECONDS:
+        for call, samples in zip(calls, times, strict=True):
+            start = time.perf_counter()
+            call()
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            samples.append(time.perf_counter() - start)
+    return [statistics.median(samples) for samples in times]
+
+
+def _upstream_twin(subject: Subject, sizes: dict[str, object], ours: nn.Module) -> nn.Module | None:
+    try:
+        theirs = original(subject.kind)(**sizes)
+    except ImportError:
+        return None
+    theirs.load_state_dict(ours.state_dict())
+    return theirs.eval()
+
+
+def check(subject: Subject, mode: Mode, waveforms: list[Tensor]) -> Result:
+    """The clips go through as one batch, and each must equal its result alone."""
+    sizes, device = subject.narrow if mode.interpreted else subject.full, mode.device
+    ours = seeded(lambda: subject.kind(**sizes))
+    theirs = _upstream_twin(subject, sizes, ours)
+    ours, theirs = ours.to(device), theirs and theirs.to(device)
+    clips = [subject.features(waveform).to(device) for waveform in waveforms]
+
+    def alone(model: nn.Module, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+        with fastenc.options(backend="reference"):
+            return [subject.offline(model, [clip.to(dtype)])[0] for clip in clips]
+
+    exact = alone(copy.deepcopy(ours).double(), torch.float64)
+    with torch.autocast(device.type, mode.dtype, enabled=mode.dtype != torch.float32):
+        expected = None if theirs is None else alone(theirs)
+        strict = mode.dtype == torch.float32
+        limit = MODEL_TOLERANCE if strict else 2 * _worst(expected or alone(ours), exact)
+        actual: list[Tensor] = []
+        if mode.interpreted:
+            from fastenc.testing.interpreter import interpreting  # Needs Triton.
+        with (
+            interpreting() if mode.interpreted else nullcontext(),
+            fastenc.options(backend="triton" if mode.fused else "auto"),
+        ):
+            steps = fastenc.explain(lambda: actual.extend(subject.call(ours, clips)))
+        times: list[float | None] = [None, None]
+        if not mode.interpreted:
+            calls = [lambda: subject.call(ours, clips)]
+            if theirs is not None:
+                calls.append(lambda: subject.baseline(theirs, clips))
+            elif mode.fused:
+                twin = seeded(lambda: subject.kind(**sizes)).to(device)
+                calls.append(fastenc.options(backend="reference")(lambda: subject.baseline(twin, clips)))
+            if device.type == "cuda":
+                calls[-1]()  # cuDNN chooses its algorithms at a first call.
+            times[: len(calls)] = _medians([*calls], device)
+    path = " + ".join(sorted({step.path for step in steps})) + " (interpreted)" * mode.interpreted
+    return Result(path, _worst(actual, exact), limit, expected and _worst(actual, expected), *times)

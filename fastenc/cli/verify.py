@@ -1,0 +1,119 @@
+"""`fastenc verify`: run audio through every encoder, and print a table of errors and times."""
+
+from importlib.metadata import version
+from importlib.resources import files
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from tabulate import tabulate
+from torch import Tensor
+
+from fastenc.cli.check import Mode, Result, check
+from fastenc.cli.subjects import SUBJECTS
+from fastenc.errors import InputError
+from fastenc.kernels.runtime import Target, probe
+from fastenc.pretrained.audio import read_audio
+from fastenc.pretrained.fbank import SAMPLE_RATE
+from fastenc.testing.contract import tf32
+
+MAX_FILES, MIN_SECONDS = 100, 0.25
+# What is read of one file, and of all files together. The second keeps a run on two cores under two minutes.
+FILE_SECONDS, TOTAL_SECONDS = 20.0, 40.0
+_INTERPRETED_SECONDS = 2.6, 0.4  # One clip of several blocks, beside one of less than a block.
+_HEADERS = (
+    "encoder",
+    "size",
+    "dtype",
+    "path",
+    "vs float64",
+    "limit",
+    "vs upstream",
+    "ms",
+    "baseline",
+    "speed-up",
+    "",
+)
+
+
+def _read(paths: list[Path]) -> tuple[list[Tensor], float]:
+    if len(paths) > MAX_FILES:
+        raise InputError(f"got {len(paths)} files; expected at most {MAX_FILES}")
+    seconds, clips = min(FILE_SECONDS, TOTAL_SECONDS / len(paths)), []
+    for path in paths:
+        clips.append(read_audio(path, SAMPLE_RATE, seconds))
+        if len(clips[-1]) < MIN_SECONDS * SAMPLE_RATE:
+            raise InputError(
+                f"{path}: is {len(clips[-1]) / SAMPLE_RATE:.3f} s long; expected at least {MIN_SECONDS} s"
+            )
+    return clips, seconds
+
+
+def _modes() -> tuple[list[Mode], str]:
+    cpu = torch.device("cpu")
+    gpu = probe(torch.device("cuda")) if torch.cuda.is_available() else "none was found"
+    if isinstance(gpu, Target):
+        modes = [Mode(torch.device("cuda"), dtype) for dtype in (torch.float32, torch.bfloat16)]
+        return modes, f"{torch.cuda.get_device_name()}: the Triton kernels run at full size."
+    start = f"No GPU ({gpu}): the CPU path runs at full size on {torch.get_num_threads()} threads"
+    if find_spec("triton") is None:
+        return [
+            Mode(cpu, torch.float32)
+        ], f"{start}.\nTriton is not installed, so the kernels are not checked."
+    modes = [Mode(cpu, torch.float32), Mode(cpu, torch.float32, interpreted=True)]
+    return (
+        modes,
+        f"{start},\nand the Triton kernels run in the interpreter, on narrow models and short excerpts, untimed.",
+    )
+
+
+def _cells(mode: Mode, result: Result) -> list[str]:
+    def shown(value: float | None, spec: str, scale: float = 1) -> str:
+        return "-" if value is None else format(value * scale, spec)
+
+    ratio = result.seconds and result.baseline_seconds and result.baseline_seconds / result.seconds
+    return [
+        "narrow" if mode.interpreted else "full",
+        "fp32" if mode.dtype == torch.float32 else "bf16",
+        result.path,
+        *(shown(error, ".1e") for error in (result.error, result.limit, result.upstream_error)),
+        *(shown(seconds, ".1f", 1000) for seconds in (result.seconds, result.baseline_seconds)),
+        shown(ratio, ".2f") + "x" * bool(ratio),
+        "ok" if result.ok else "MISMATCH",
+    ]
+
+
+def run(paths: list[Path]) -> int:
+    clips, seconds = _read(paths or [Path(str(files("fastenc.cli") / "speech.flac"))])
+    longest = sorted(clips, key=len, reverse=True)
+    excerpts = [longest[-i][: round(limit * SAMPLE_RATE)] for i, limit in enumerate(_INTERPRETED_SECONDS)]
+    modes, hardware = _modes()
+    source = (
+        f"{len(paths)} file{'s' * (len(paths) > 1)}, up to {seconds:.1f} s of each"
+        if paths
+        else "bundled speech"
+    )
+    print(
+        f"torch {version('torch')}; {sum(map(len, clips)) / SAMPLE_RATE:.1f} s of audio ({source}); seeded weights"
+    )
+    print(hardware, end="\n\n", flush=True)
+    with torch.no_grad(), tf32(convolutions=False, matmuls=False):
+        results = [
+            (subject.name, mode, check(subject, mode, excerpts if mode.interpreted else clips))
+            for mode in modes
+            for subject in SUBJECTS
+        ]
+    print(
+        tabulate(
+            [[name, *_cells(mode, result)] for name, mode, result in results], _HEADERS, disable_numparse=True
+        )
+    )
+    print("\nErrors are relative L2, for the worst clip of the batch against that clip alone.")
+    print(
+        "The baseline is upstream on the same audio. Where upstream is not installed, a GPU uses the reference path."
+    )
+    failures = sum(not result.ok for _, _, result in results)
+    print(
+        f"{failures} of {len(results)} checks failed." if failures else f"All {len(results)} checks passed."
+    )
+    return int(failures > 0)

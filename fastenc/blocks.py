@@ -23,7 +23,7 @@ class Geometry(NamedTuple):
     def past(self) -> int:
         return self.size - self.hop - self.look_ahead
 
-    def count(self, frames: Tensor) -> Tensor:
+    def covering(self, frames: Tensor) -> Tensor:
         """How many blocks cover utterances of these lengths."""
         beyond = (frames - self.size).clamp(min=0)
         return (beyond + self.hop - 1) // self.hop + (frames > 0)

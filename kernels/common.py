@@ -46,7 +46,7 @@ def store_tile(rows: tl.tensor, live: tl.tensor, columns: tl.tensor, width: int,
 
 
 @triton.jit
-def row_tile(tile: int, rows: int, BM: tl.constexpr) -> tl.tuple:
+def row_tile(tile: tl.tensor, rows: int, BM: tl.constexpr) -> tl.tuple:
     """The row numbers of a tile, in 64 bits, and which of them exist."""
     row = tile.to(tl.int64) * BM + tl.arange(0, BM)
     return row, row < rows

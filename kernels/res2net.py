@@ -54,8 +54,7 @@ def _stage(
     TAPS: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    """Write weights as (steps, N, taps, K), and vectors as (steps, 5, N): the input's scale and shift, the bias, and the
-    output's scale and shift."""
+    """Write weights as (steps, N, taps, K), and vectors as (steps, [scale, shift, bias, scale, shift], N)."""
     n, tap = tl.program_id(0), tl.program_id(1)
     k = tl.arange(0, BN)
     for step in tl.static_range(len(layers)):

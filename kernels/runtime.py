@@ -27,7 +27,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int
 
-    def options(self) -> dict[str, int]:
+    def options(self) -> dict[str, Any]:
         return {"BM": self.m, "BN": self.n, "BK": self.k, "num_warps": self.warps, "num_stages": self.stages}
 
 
@@ -54,7 +54,7 @@ def _probe(device: torch.device) -> Target | str:
         return "the kernels are built for NVIDIA GPUs"
     if find_spec("triton") is None:
         return "Triton is not installed"
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     if gpu.major < 8:
         return f"{gpu.name} is older than Ampere"
     return Target(10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
@@ -71,7 +71,7 @@ def target_of(x: Tensor) -> Target:
     return found
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *args: Any, **options: Any) -> None:
     """Run a kernel on the device and current stream of its first argument."""
     if 0 in grid:
         return

@@ -107,4 +107,6 @@ def check(subject: Subject, mode: Mode, waveforms: list[Tensor]) -> Result:
                 calls[-1]()  # cuDNN chooses its algorithms at a first call.
             times[: len(calls)] = _medians([*calls], device)
     path = " + ".join(sorted({step.path for step in steps})) + " (interpreted)" * mode.interpreted
-    return Result(path, _worst(actual, exact), limit, expected and _worst(actual, expected), *times)
+    return Result(
+        path, _worst(actual, exact), limit, None if expected is None else _worst(actual, expected), *times
+    )

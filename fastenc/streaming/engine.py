@@ -18,6 +18,7 @@ from fastenc.models.contextual.embedding import Embedding, embed
 from fastenc.models.contextual.encoder import ContextualBlockTransformerEncoder
 from fastenc.models.contextual.layer import run_layer, weights_of
 from fastenc.models.contextual.plan import Output, plan_step
+from fastenc.models.contextual.positions import scale_of
 from fastenc.models.contextual.stages import emit
 from fastenc.ops.framing import FrameStore
 from fastenc.reference.framing import Flags, Integers
@@ -31,7 +32,7 @@ class _Pattern(NamedTuple):
     tables: transfer.Tables  # Of (slots, numbers, blocks, wanted, newest).
     flat: Tensor
     item: Integers  # Each block's stream,
-    index: Integers  # and its place among that stream's blocks.
+    place: Integers  # and its place among that stream's blocks.
     counts: list[int]  # Each stream's output frames.
     key: Hashable  # Everything about it that a graph fixes.
 
@@ -76,6 +77,7 @@ class Engine:
         )
         # One frame more than a block: a block that has a frame after it is certainly not the last.
         self._frames = FrameStore(capacity, size + 1, hop, width, dtype=weight.dtype, device=self.device)
+        self._scale = float(scale_of(encoder.pos_enc) or 0)
         self._done = np.zeros(capacity, np.int64)
         self._contexts = weight.new_zeros(len(encoder.encoders), capacity + 1, width)
         # A replay would skip hooks, and a user's module may not bear recording.
@@ -128,7 +130,7 @@ class Engine:
         flat = torch.empty_like(pattern.flat, pin_memory=self.device.type == "cuda").copy_(pattern.flat)
         slot_table, numbers = (table.numpy() for table in pattern.tables.parts(flat)[:2])
         slot_table[: len(slots)] = slots
-        numbers[:] = pattern.index + np.append(done, 1)[pattern.item]
+        numbers[:] = pattern.place + np.append(done, 1)[pattern.item]
         tables = self._uploaded(pattern.key, flat)
         rows = self._graphs.run(pattern.key, lambda: partial(self._layers, pattern.tables, tables))
         rows = rows[: sum(pattern.counts)]
@@ -146,7 +148,7 @@ class Engine:
         slots, _, blocks, wanted, newest = tables.bound_to(flat)
         encoder = self._encoder
         frames = self._blocks[: len(blocks.number)].flatten(0, 1)
-        x = ops.assemble(frames, blocks, encoder.pos_enc.xscale, encoder.init_average, encoder.ctx_pos_enc)
+        x = ops.assemble(frames, blocks, self._scale, encoder.init_average, encoder.ctx_pos_enc)
         run = Pass(
             blocks.spans,
             len(x),

@@ -1,8 +1,10 @@
 """Every launch of the configurations that people run compiles for real GPUs, and suits them."""
 
+import pytest
 import torch
 
-from tests.support.compiler import checked_build, every_build
+import fastenc
+from tests.support.compiler import TARGETS, checked_build, every_build
 from tests.support.models import Ecapa, Transformer
 
 
@@ -24,3 +26,22 @@ def test_transformer(arch, precision):
                 model.block_size, model.hop_size, model.look_ahead = geometry
                 for lengths in [1001] * 31 + [90], [1001], [100]:
                     model(torch.empty(len(lengths), max(lengths), 80, dtype=dtype), torch.tensor(lengths))
+
+
+@every_build
+def test_conv_encoder(arch, precision):
+    with checked_build(arch, precision) as dtype:
+        for sizes in (256, 20, 10), (512, 16, 8), (128, 8, 4), (64, 2, 1):
+            model = fastenc.ConvEncoder(*sizes).to(dtype)
+            model(torch.empty(2, 16000, dtype=dtype), 0)
+            model.forward_streaming(torch.empty(2, 9, sizes[1], dtype=dtype))
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_pool(arch):
+    with checked_build(arch, "bf16") as dtype:
+        pool = fastenc.StreamPool(Transformer(80, num_blocks=2).to(dtype), capacity=32)
+        streams = [pool.open() for _ in range(32)]
+        for count in 32, 1:
+            pool.push_many(streams[:count], torch.empty(count, 172, 80))
+            pool.step()

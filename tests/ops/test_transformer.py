@@ -10,7 +10,7 @@ from tests.support.ops import check, dense, every_dtype, every_layout, items, la
 
 
 def blocks_over(frames, geometry):
-    return cut(geometry, frames, Layout.tightest(geometry.count(frames.lengths), 0))
+    return cut(geometry, frames, Layout.tightest(geometry.covering(frames.lengths), 0))
 
 
 @every_dtype

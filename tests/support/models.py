@@ -1,5 +1,7 @@
 """Small seeded models beside their originals, and the configurations that people run."""
 
+import sys
+
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
@@ -10,7 +12,14 @@ from fastenc.testing.seeding import seeded
 
 Ecapa, Transformer = fastenc.ECAPA_TDNN, fastenc.ContextualBlockTransformerEncoder
 
+# Hypothesis inspects every loaded module, which would make SpeechBrain's placeholders import optional packages.
+original(Ecapa)
+for name, module in list(sys.modules.items()):
+    if type(module).__module__ == "speechbrain.utils.importutils":
+        del sys.modules[name]
+
 SMALL = {
+    fastenc.ConvEncoder: {"channel": 24, "kernel_size": 20, "stride": 10},
     Ecapa: {
         "input_size": 20,
         "lin_neurons": 12,

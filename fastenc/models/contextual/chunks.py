@@ -89,7 +89,7 @@ def _subsampled(encoder: Any, state: StreamState, final: bool) -> StreamState:
 
 def _ready_blocks(geometry: Geometry, frames: Tensor, final: bool) -> Tensor:
     if final:
-        return geometry.count(frames)
+        return geometry.covering(frames)
     return ((frames - geometry.size) // geometry.hop + 1) * (frames > geometry.size)
 
 

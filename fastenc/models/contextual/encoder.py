@@ -151,4 +151,6 @@ class ContextualBlockTransformerEncoder(nn.Module):
             raise InputError(
                 f"xs_pad has dtype {xs_pad.dtype}; expected integer tokens for input_layer='embed'"
             )
+        if not len(xs_pad):
+            raise InputError(f"xs_pad has shape {tuple(xs_pad.shape)}; expected at least one utterance")
         return check_lengths("ilens", ilens, xs_pad)

@@ -56,7 +56,7 @@ def plan_utterances(
     if not geometry.size or frames.longest <= geometry.size:
         return embedding, plan_whole(frames, frames if alone else frames.prefix(counts)), output
     most = -((geometry.size - frames.longest) // geometry.hop) + 1
-    owners = Layout.tightest(geometry.count(frames.lengths), most)
+    owners = Layout.tightest(geometry.covering(frames.lengths), most)
     return (
         embedding,
         Cut(cut(geometry, frames, owners), owners, emitted_rows(geometry, owners, frames)),

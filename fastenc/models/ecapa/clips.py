@@ -53,6 +53,7 @@ class Clips:
     width: int  # The padded batch's length.
     lengths: Tensor | None  # The user's own, for children that take them.
     alone: bool  # Whether each clip is computed as if it had no neighbours.
+    lost: int  # Frames that convolutions of even size have taken from every clip.
 
     @staticmethod
     def plan(x: Tensor, width: int, lengths: Tensor | None, alone: bool, lost: int = 0) -> Clips:
@@ -65,10 +66,12 @@ class Clips:
             packing = None if frames.pitch == left else frames.rows_in_padded(left)
         elif lengths is not None:
             valid = frames.prefix(_upstream_counts(_checked(lengths, len(x), x.device), left))
-        return Clips(*transfer.upload((frames, valid, packing), x.device), left, lengths, alone)
+        return Clips(*transfer.upload((frames, valid, packing), x.device), left, lengths, alone, lost)
 
     def shortened(self, lost: int) -> Clips:
-        return Clips.plan(self.frames.starts, self.width, self.lengths, self.alone, lost) if lost else self
+        if not lost:
+            return self
+        return Clips.plan(self.frames.starts, self.width + self.lost, self.lengths, self.alone, self.lost + lost)
 
     @property
     def ragged(self) -> bool:

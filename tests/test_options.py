@@ -1,0 +1,65 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import fastenc
+from fastenc import settings
+from tests.support.models import Ecapa, batch, small
+
+
+def test_options_nest_and_are_restored_after_an_error():
+    with fastenc.options(padding="upstream"):
+        with pytest.raises(KeyError), fastenc.options(backend="reference"):
+            {}[settings.current.padding]
+        assert (settings.current.backend, settings.current.padding) == ("auto", "upstream")
+    assert settings.current.padding == "ignore"
+
+
+def test_options_belong_to_their_thread():
+    with fastenc.options(backend="reference"), ThreadPoolExecutor() as threads:
+        assert threads.submit(lambda: settings.current.backend).result() == "auto"
+
+
+def test_an_unknown_option_is_refused():
+    with pytest.raises(fastenc.InputError, match="backend is 'cuda'"), fastenc.options(backend="cuda"):
+        pass
+
+
+def test_on_the_cpu_auto_explains_and_triton_raises():
+    model, x = small(Ecapa), batch([20])
+    explanation = fastenc.explain(model, x)
+    assert not explanation.fused
+    assert {(step.path, step.reason) for step in explanation} == {("reference", "the input is on cpu")}
+    assert ["res2net", "3", "reference"] in [line.split()[:3] for line in str(explanation).splitlines()]
+    with pytest.raises(fastenc.BackendError, match="the input is on cpu"), fastenc.options(backend="triton"):
+        model(x)
+
+
+def test_auto_takes_kernels_unless_gradients_or_the_dtype_forbid(fused):
+    model, x = small(Ecapa, fused), batch([20]).to(fused)
+    with fastenc.options(backend="auto"):
+        assert fastenc.explain(model, x).fused
+        with torch.enable_grad():
+            assert "gradients are needed" in fastenc.explain(model, x)[0].reason
+        assert "torch.float64" in fastenc.explain(model.double(), x.double())[0].reason
+
+
+def test_a_kernels_error_is_not_swallowed(fused, monkeypatch):
+    monkeypatch.setattr("fastenc.kernels.res2net.launch", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError), fastenc.options(backend="auto"):
+        small(Ecapa, fused)(batch([20]).to(fused))
+
+
+def test_fastenc_works_without_triton_or_upstream_and_touches_no_gpu():
+    program = """
+import sys
+sys.modules.update(triton=None, espnet2=None, speechbrain=None)
+import fastenc, torch
+assert fastenc.ECAPA_TDNN(8, channels=[8] * 5).eval()(torch.randn(1, 9, 8)).shape == (1, 1, 192)
+assert not torch.cuda.is_initialized()
+assert not any(name.startswith("fastenc.testing") for name in sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

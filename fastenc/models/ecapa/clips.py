@@ -71,7 +71,9 @@ class Clips:
     def shortened(self, lost: int) -> Clips:
         if not lost:
             return self
-        return Clips.plan(self.frames.starts, self.width + self.lost, self.lengths, self.alone, self.lost + lost)
+        return Clips.plan(
+            self.frames.starts, self.width + self.lost, self.lengths, self.alone, self.lost + lost
+        )
 
     @property
     def ragged(self) -> bool:

@@ -21,8 +21,8 @@ def _encode_waveform(
     x: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
-    frames: int,
-    x_stride: int,
+    frames: tl.int64,
+    x_stride: tl.int64,
     C: tl.constexpr,
     K: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -34,7 +34,7 @@ def _encode_waveform(
     tiles = tl.cdiv(frames, BT)
     item, first = (tl.program_id(0) // tiles).to(tl.int64), (tl.program_id(0) % tiles).to(tl.int64) * BT
     t, k = tl.arange(0, BT), tl.arange(0, BK)
-    count = (frames - first).to(tl.int32)
+    count = tl.minimum(frames - first, BT).to(tl.int32)
     patches = tl.trans(common.load_tile(x + item * x_stride + (first + t) * STRIDE, t < count, k, K))
     for begin in range(0, C, BC):
         c = begin + tl.arange(0, BC)

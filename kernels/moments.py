@@ -45,7 +45,7 @@ def _moments(
     pending: BatchNorm,
     out: tl.tensor,
     layout: tl.tuple,
-    floor: float,
+    floor: tl.tensor,  # Or None, which `float` would make Triton refuse.
     C: tl.constexpr,
     BT: tl.constexpr,
     BC: tl.constexpr,

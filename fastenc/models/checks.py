@@ -13,26 +13,36 @@ from fastenc.precision import autocasting
 
 def check_shape(name: str, x: object, *axes: int | str) -> None:
     """A number in `axes` must match; a name stands for any size."""
+    sizes = zip(x.shape, axes, strict=True) if isinstance(x, Tensor) and x.dim() == len(axes) else None
+    if sizes and all(isinstance(n, str) or got == n for got, n in sizes):
+        return
     expected = f"({', '.join(map(str, axes))}{',' * (len(axes) == 1)})"
-    if not isinstance(x, Tensor):
-        raise InputError(f"{name} is a {type(x).__name__}; expected a tensor of shape {expected}")
-    if x.dim() != len(axes) or any(
-        got != n for got, n in zip(x.shape, axes, strict=True) if not isinstance(n, str)
-    ):
+    if isinstance(x, Tensor):
         raise InputError(f"{name} has shape {tuple(x.shape)}; expected {expected}")
+    raise InputError(f"{name} is a {type(x).__name__}; expected a tensor of shape {expected}")
+
+
+def _first_weight(model: nn.Module) -> Tensor | None:
+    """As `next(model.parameters())`, which would take as long as a small call."""
+    for weight in model._parameters.values():
+        if weight is not None:
+            return weight
+    for child in model._modules.values():
+        if child is not None and (found := _first_weight(child)) is not None:
+            return found
+    return None
 
 
 def check_matches_weights(name: str, x: Tensor, model: nn.Module, dtype: bool = True) -> None:
     """The input is on the weights' device, and has their dtype unless autocast will convert both."""
-    weight = next(model.parameters(), None)
+    weight = _first_weight(model)
     if dtype and not x.is_floating_point():
         raise InputError(f"{name} has dtype {x.dtype}; expected a floating-point tensor")
     if weight is None:
         return
     if x.device != weight.device:
         raise InputError(f"{name} is on {x.device}; expected {weight.device}, where the weights are")
-    converted = autocasting(x) and torch.float64 not in (x.dtype, weight.dtype)
-    if dtype and x.dtype != weight.dtype and not converted:
+    if dtype and x.dtype != weight.dtype and (not autocasting(x) or torch.float64 in (x.dtype, weight.dtype)):
         raise InputError(f"{name} has dtype {x.dtype}; expected {weight.dtype}, as the weights have")
 
 

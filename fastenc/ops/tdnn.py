@@ -55,6 +55,8 @@ def excite(
     out: Tensor | None = None,
 ) -> Tensor:
     """Gate each item's channels and add the residual. `residual` and `out` may be columns of a wider buffer."""
+    if residual is not None and residual.stride(1) != 1:
+        residual = residual.contiguous()
     return run(_excite, x.contiguous(), layout, hidden.contiguous(), layer, pending, residual, out)
 
 

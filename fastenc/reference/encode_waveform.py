@@ -6,11 +6,13 @@ from torch import Tensor
 
 from fastenc.reference import host
 
+_SMALL = 1 << 13  # Outputs below this take less time than the views that follow.
+
 
 def encode_waveform(x: Tensor, weight: Tensor, stride: int) -> Tensor:
     dtype, (channels, size) = host.product_dtype(x), weight.shape
     weight = weight.to(dtype)
-    if not host.cpu_inference(x, weight):
+    if x.numel() * channels < _SMALL * stride or not host.cpu_inference(x, weight):
         return F.conv1d(x.to(dtype)[:, None], weight[:, None], stride=stride).relu_().to(x.dtype)
     patches = x.to(dtype).unfold(1, size, stride).mT.contiguous()
     out = host.empty(x, len(x), channels, patches.shape[2])

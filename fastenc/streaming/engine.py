@@ -112,6 +112,8 @@ class Engine:
             return self._blocks[0, :0].clone()
         encoder, windows = self._encoder, self._windows[: self._graphs.padded(count)]
         (size, height, _), convolutions = windows.shape, encoder._convolutions
+        if encoder.embed is None:
+            return windows[:count, 0]
         inputs = windows[..., 0] if encoder._tokens else windows
 
         def prepare() -> Callable[[], Tensor]:

@@ -1,9 +1,12 @@
 """CUDA graphs for work whose size varies: sizes are rounded up, and each is recorded at its first use."""
 
+import threading
 from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
+
+_recording = threading.Lock()  # PyTorch allows one recording at a time in a process.
 
 
 class Graphs:
@@ -12,7 +15,7 @@ class Graphs:
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
         self._replays: dict[Hashable, Callable[[], Tensor]] = {}
-        self._memory: torch.cuda._POOL_HANDLE | None = None
+        self._shared: tuple[torch.cuda._POOL_HANDLE, torch.cuda.Stream] | None = None
 
     def padded(self, size: int) -> int:
         """At most a quarter more: four sizes in each octave."""
@@ -34,11 +37,19 @@ class Graphs:
         return result
 
     def _record(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        self._memory = self._memory or torch.cuda.graph_pool_handle()
+        # Graphs share memory only if recorded on one stream. At high priority, it is none that a client uses.
+        memory, stream = self._shared = self._shared or (
+            torch.cuda.graph_pool_handle(),
+            torch.cuda.Stream(priority=-1),
+        )
         graph = torch.cuda.CUDAGraph()
-        # Other threads go on pushing meanwhile. PyTorch's default stream for this may be on another GPU.
-        with torch.cuda.graph(graph, self._memory, torch.cuda.Stream(), capture_error_mode="thread_local"):
-            result = function()
+        # Not `torch.cuda.graph`, which would sync the device and empty the allocator's cache while serving.
+        with _recording, torch.cuda.stream(stream):
+            graph.capture_begin(memory, capture_error_mode="thread_local")  # Other threads go on pushing.
+            try:
+                result = function()
+            finally:
+                graph.capture_end()
 
         def replay(_inputs: object = function) -> Tensor:  # Keeps alive the tensors that the graph reads.
             graph.replay()

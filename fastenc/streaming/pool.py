@@ -92,6 +92,7 @@ class StreamPool:
         device = self._engine.device
         with (
             self._stepping,
+            torch.inference_mode(False),  # Buffers made in one step must be writeable in the next.
             torch.no_grad(),
             torch.autocast(device.type, enabled=False),
             torch.cuda.device(device) if device.type == "cuda" else nullcontext(),

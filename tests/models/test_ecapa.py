@@ -31,6 +31,7 @@ BLOCKS = [
     (fastenc.SEBlock, {"in_channels": 20, "se_channels": 6, "out_channels": 20}),
     (fastenc.AttentiveStatisticsPooling, {"channels": 20, "attention_channels": 6}),
     (fastenc.SERes2NetBlock, {"in_channels": 20, "out_channels": 16, "se_channels": 6, "kernel_size": 3}),
+    (fastenc.SERes2NetBlock, {"in_channels": 20, "out_channels": 20, "res2net_scale": 2}),
 ]
 
 
@@ -71,7 +72,7 @@ def test_blocks_alone_follow_upstream(device, kind, sizes):
     y = ours(x.to(device), *lengths)
     assert y.is_contiguous()
     assert_near(y, theirs(x, *lengths))
-    assert_near(ours(x.to(device)), theirs(x))
+    assert_near(ours(x[:1].to(device)), theirs(x[:1]))  # One clip's rows are a strided view, not a copy.
 
 
 @pytest.mark.parametrize("lin_blocks", [0, 2])

@@ -121,7 +121,7 @@ def test_the_pool_keeps_its_own_weights_inputs_and_outputs(mode):
     for number, chunk in enumerate(x.split(16)):
         pool.push(stream, buffer.copy_(chunk), final=number == 9)
         buffer.fill_(torch.nan)
-        with torch.autocast("cpu"), torch.inference_mode(number % 2 == 0):
+        with torch.autocast("cpu"), torch.inference_mode(number < 7):
             outputs += pool.step().values()
     assert model.training
     assert_near(torch.cat(outputs), expected)

@@ -62,6 +62,9 @@ def compiling(target):
 
     def compile_only(kernel, grid, args, options):
         binary = kernel.run(*args, grid=grid, warmup=True, **options)
+        # An annotation such as `float` overrides a None, which the interpreter does not notice.
+        absent = [name for name, value in zip(kernel.arg_names, args, strict=False) if value is None]
+        assert all(binary.src.signature[name] == "constexpr" for name in absent)
         compiled[binary] = _inspect(binary)
 
     with patch.object(triton.runtime.driver, "_active", driver), stand_in(target, compile_only):

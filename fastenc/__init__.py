@@ -1,6 +1,8 @@
 """Fast drop-in replacements for SpeechBrain's and ESPnet's speech encoders."""
 
 from fastenc.errors import BackendError, CapacityError, InputError
+from fastenc.models.beats.config import BeatsConfig
+from fastenc.models.beats.encoder import BeatsEncoder
 from fastenc.models.contextual.encoder import ContextualBlockTransformerEncoder
 from fastenc.models.conv_encoder import ConvEncoder
 from fastenc.models.ecapa.classifier import Classifier
@@ -19,6 +21,8 @@ __all__ = [
     "ECAPA_TDNN",
     "AttentiveStatisticsPooling",
     "BackendError",
+    "BeatsConfig",
+    "BeatsEncoder",
     "CapacityError",
     "Classifier",
     "ContextualBlockTransformerEncoder",

@@ -19,7 +19,7 @@ from fastenc.parameters import Dense
 from fastenc.precision import allows_tf32
 
 # A product with this few rows is bound by reading the weight, which cuBLAS splits along K.
-_FEW_ROWS = 128
+FEW_ROWS = 128
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -51,14 +51,14 @@ def _linear(
     common.store_tile(out + row * N, live, n, N, y)
 
 
-def _suits_cublas(x: Tensor, convolution: bool) -> bool:
+def suits_cublas(x: Tensor, convolution: bool) -> bool:
     if x.dtype != torch.float32:
         return True
-    return allows_tf32(convolution) if allows_tf32(convolution=False) else len(x) <= _FEW_ROWS
+    return allows_tf32(convolution) if allows_tf32(convolution=False) else len(x) <= FEW_ROWS
 
 
 def linear(x: Tensor, layer: Dense, convolution: bool, relu: bool, residual: Tensor | None) -> Tensor:
-    if residual is None and _suits_cublas(x, convolution):
+    if residual is None and suits_cublas(x, convolution):
         weight, bias = layer.to(x.dtype)
         return (torch._addmm_activation if relu else torch.addmm)(bias, x, weight.T)
     weight, bias = layer.for_dot(x.dtype)

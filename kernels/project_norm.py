@@ -47,7 +47,7 @@ def _project_norm(
     common.store_tile(normed + row * D, live, n, D, common.normalise_rows(y, norm, n, D))
 
 
-def _tile(x: Tensor, width: int, depth: int) -> Tile:
+def whole_rows_tile(x: Tensor, width: int, depth: int) -> Tile:
     side, target, itemsize = tile_side(width), target_of(x), x.element_size()
     rows = min(64, 16384 // side)  # 64 accumulators a thread; more would spill in the epilogue.
     # A stage of the weight takes up to 32 KB, or half that in fp32, whose operands are split.
@@ -66,7 +66,7 @@ def project_norm(
 ) -> tuple[Tensor, Tensor]:
     assert not dropout
     count, (width, depth) = len(x if rows is None else rows), layer.weight.shape
-    tile = _tile(x, width, depth)
+    tile = whole_rows_tile(x, width, depth)
     total, normed = residual.new_empty(count, width), residual.new_empty(count, width, dtype=dtype)
     launch(
         _project_norm,

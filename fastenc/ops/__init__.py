@@ -1,5 +1,6 @@
 """The operations that models are made of. Each settles its dtypes, then runs as a kernel or as its reference."""
 
+from fastenc.ops.beats import add_norm, kaldi_fbank, mlp, patch_embed, position_conv, relative_attention
 from fastenc.ops.dense import conv1d, linear
 from fastenc.ops.tdnn import attentive_pool, excite, moments, pooling_hidden, res2net
 from fastenc.ops.transformer import (
@@ -17,6 +18,7 @@ from fastenc.ops.transformer import (
 from fastenc.ops.waveform import encode_waveform
 
 __all__ = [
+    "add_norm",
     "add_positions",
     "assemble",
     "attentive_pool",
@@ -26,12 +28,17 @@ __all__ = [
     "encode_waveform",
     "excite",
     "feed_forward",
+    "kaldi_fbank",
     "layer_norm",
     "linear",
+    "mlp",
     "moments",
+    "patch_embed",
     "pooling_hidden",
+    "position_conv",
     "project_norm",
     "qkv",
+    "relative_attention",
     "res2net",
     "subsample",
     "take_rows",

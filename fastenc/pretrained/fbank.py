@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from fastenc.mel import energies, triangles
+
 SAMPLE_RATE, WINDOW, HOP = 16000, 400, 160
 _FLOOR, _RANGE_DB = 1e-10, 80.0
 
@@ -14,7 +16,7 @@ def _filters(mels: int) -> Tensor:
     top = 2595 * math.log10(1 + SAMPLE_RATE / 2 / 700)
     edges = 700 * (10 ** (torch.linspace(0, top, mels + 2) / 2595) - 1)
     bins = torch.linspace(0, SAMPLE_RATE / 2, WINDOW // 2 + 1)
-    return (1 - (bins[:, None] - edges[1:-1]).abs() / edges.diff()[:-1]).clamp(min=0)
+    return triangles(bins, edges[:-2], edges[1:-1], 2 * edges[1:-1] - edges[:-2])
 
 
 def log_mel(waveform: Tensor, mels: int = 80) -> Tensor:
@@ -23,8 +25,6 @@ def log_mel(waveform: Tensor, mels: int = 80) -> Tensor:
     spectrum = torch.stft(
         waveform.float(), WINDOW, HOP, window=window, pad_mode="constant", return_complex=True
     )
-    power = torch.view_as_real(spectrum).square().sum(2).T
-    with torch.autocast(waveform.device.type, enabled=False):
-        decibels = 10 * (power @ _filters(mels).to(power.device)).clamp(min=_FLOOR).log10()
+    decibels = 10 * energies(spectrum.T, _filters(mels), _FLOOR).log10()
     decibels = decibels.maximum(decibels.max() - _RANGE_DB)
     return decibels - decibels.mean(0)

@@ -29,9 +29,14 @@ def blas_by_thread(x: Tensor, weight: Tensor, bias: Tensor, relu: bool) -> Tenso
     return y.relu_() if relu else y
 
 
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor, epilogue: str, variant: str = "") -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(
+        x.contiguous(), weight.contiguous(), bias, epilogue, [], variant
+    )
+
+
 def onednn(x: Tensor, weight: Tensor, bias: Tensor, relu: bool) -> Tensor:
-    epilogue = "relu" if relu else "none"
-    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight.contiguous(), bias, epilogue, [], "")
+    return _onednn(x, weight, bias, "relu" if relu else "none")
 
 
 def _as_image(x: Tensor) -> Tensor:
@@ -82,3 +87,12 @@ def linear(
     if residual is not None:
         y = y + residual if relu else y.to(torch.promote_types(y.dtype, dtype)).add_(residual)
     return y.to(dtype)
+
+
+def linear_gelu(x: Tensor, layer: Dense) -> Tensor:
+    """The exact GELU of a product whose operands already have the product's dtype."""
+    route = _route(x, *layer, convolution=False)
+    if route is onednn:
+        return _onednn(x, *layer, "gelu", "none")
+    y = route(x, *layer, False)
+    return torch.ops.aten.gelu_(y) if host.cpu_inference(y) else F.gelu(y)

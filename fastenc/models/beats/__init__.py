@@ -1,0 +1,1 @@
+"""BEATs: from a waveform to one token per patch of its spectrogram."""

@@ -1,0 +1,80 @@
+"""Self-attention with a gated relative-position bias."""
+
+import torch
+from torch import Tensor, nn
+
+from fastenc import ops, relative
+from fastenc.constants import constant
+from fastenc.errors import InputError
+from fastenc.models import children
+from fastenc.models.beats.config import BeatsConfig
+from fastenc.models.beats.plan import Tokens
+
+
+class MultiheadAttention(nn.Module):
+    """The attention's parameters. Its forward runs only in a hooked or altered layer."""
+
+    def __init__(self, config: BeatsConfig, bias_table: nn.Embedding | None) -> None:
+        super().__init__()
+        self.embed_dim, self.num_heads = config.encoder_embed_dim, config.encoder_attention_heads
+        self.head_dim, self.gru_rel_pos = self.embed_dim // self.num_heads, config.gru_rel_pos
+        self.num_buckets, self.max_distance = config.num_buckets, config.max_distance
+        self.has_relative_attention_bias = bias_table is not None
+        self.dropout_module = nn.Dropout(config.attention_dropout)
+        if bias_table is not None:
+            self.relative_attention_bias = bias_table
+        self.k_proj, self.v_proj, self.q_proj, self.out_proj = (
+            nn.Linear(self.embed_dim, self.embed_dim) for _ in range(4)
+        )
+        if self.gru_rel_pos:
+            self.grep_linear = nn.Linear(self.head_dim, 8)
+            self.grep_a = nn.Parameter(torch.ones(1, self.num_heads, 1, 1))
+
+    def table(self, device: torch.device) -> Tensor | None:
+        """The live bias by distance, as `fastenc.relative` lays it out."""
+        if not self.has_relative_attention_bias:
+            return None
+        embedding = self.relative_attention_bias
+        rows = constant(relative.buckets, device, self.num_buckets, self.max_distance)
+        if children.stock(embedding, nn.Embedding):
+            return embedding.weight.T.index_select(1, rows.flatten()).unflatten(1, rows.shape)
+        return children.call(embedding, rows.clone()).permute(2, 0, 1)
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor | None = None,
+        value: Tensor | None = None,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        need_head_weights: bool = False,
+        position_bias: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Upstream's call on (time, batch, width). Keys and values come from `query`, as they do there."""
+        (length, items, _), heads = query.shape, self.num_heads
+        table = self.table(query.device) if position_bias is None else position_bias
+        if table is not None and table.shape[:2] != (heads, relative.COPIES):
+            raise InputError(f"position_bias has shape {tuple(table.shape)}; expected what a layer returned")
+        projected = torch.cat([p(query).transpose(0, 1) for p in (self.q_proj, self.k_proj, self.v_proj)], 2)
+        q, k, v = projected.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        gates, weights, dropout = None, None, children.dropout_of(self.dropout_module)
+        if table is not None and self.gru_rel_pos:
+            gates = relative.gate_values(self.grep_linear(q).transpose(1, 2), self.grep_a.flatten())
+        if dropout is not None and attn_mask is None and not (need_weights or need_head_weights):
+            tokens = Tokens.of_batch(items, length, key_padding_mask, query.device)
+            gates = None if gates is None else gates.flatten(0, 1)
+            y = ops.relative_attention(projected.flatten(0, 1), *tokens, table, gates, heads, dropout)
+            return self.out_proj(y.unflatten(0, (items, length)).transpose(0, 1).contiguous()), None, table
+        logits = q * self.head_dim**-0.5 @ k.mT
+        if table is not None:
+            bias = relative.reversed_bias(table, length).flip(1)
+            logits = logits + (bias if gates is None else bias * gates.mT[..., None])
+        if attn_mask is not None:
+            logits = logits + attn_mask
+        if key_padding_mask is not None:
+            logits = logits.masked_fill(key_padding_mask[:, None, None].bool(), -torch.inf)
+        weights = logits.softmax(3)
+        y = self.dropout_module(weights.flatten(0, 1)).view_as(weights).to(v.dtype) @ v
+        shown = weights.transpose(0, 1) if need_head_weights else weights.mean(1) if need_weights else None
+        return self.out_proj(y.permute(2, 0, 1, 3).flatten(2)), shown, table

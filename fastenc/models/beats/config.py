@@ -1,0 +1,106 @@
+"""The architecture's settings, under the names that checkpoints use."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from fastenc import kaldi
+from fastenc.errors import InputError
+from fastenc.models.checks import check_at_least, check_multiple
+from fastenc.reference.mlp import ACTIVATIONS
+
+_SIZES = ("input_patch_size", "embed_dim", "encoder_layers", "encoder_ffn_embed_dim", "conv_pos")
+_RATES = ("dropout", "attention_dropout", "activation_dropout", "encoder_layerdrop", "dropout_input")
+
+
+class BeatsConfig:
+    """Defaults, overridden by the entries of `cfg`. Entries that the encoder does not use are kept."""
+
+    input_patch_size = 16
+    embed_dim = 512
+    conv_bias = False
+    encoder_layers = 12
+    encoder_embed_dim = 768
+    encoder_ffn_embed_dim = 3072
+    encoder_attention_heads = 12
+    activation_fn = "gelu"
+    layer_wise_gradient_decay_ratio = 1.0
+    layer_norm_first = False
+    deep_norm = False
+    dropout = 0.1
+    attention_dropout = 0.1
+    activation_dropout = 0.0
+    encoder_layerdrop = 0.0
+    dropout_input = 0.0
+    conv_pos = 128
+    conv_pos_groups = 16
+    relative_position_embedding = False
+    num_buckets = 320
+    max_distance = 1280
+    gru_rel_pos = False
+    # Read by hosts, for their classifiers and for pre-training.
+    finetuned_model = False
+    predictor_dropout = 0.1
+    predictor_class = 527
+    decoder_embed_dim = 768
+    decoder_pos_trainable = False
+    decoder_attention_heads = 12
+    decoder_mlp_ratio = 4.0
+    decoder_layers = 3
+    codebook_vocab_size = 1024
+    mask_ratio = 0.75
+    use_flash_attn = False
+
+    # In a slot, so that `vars(config)` is the settings alone.
+    __slots__ = ("__dict__", "_defaults")
+
+    def __init__(self, cfg: Mapping[str, Any] | BeatsConfig | None = None) -> None:
+        self._defaults = {
+            name: value for name, value in vars(BeatsConfig).items() if name[0] != "_" and not callable(value)
+        }
+        vars(self).update(self._defaults)
+        if cfg is not None:
+            self.update(cfg)
+
+    def update(self, cfg: Mapping[str, Any] | BeatsConfig) -> None:
+        """Take a mapping's entries, or those of a config that were given to it or changed since."""
+        if type(cfg).__name__.lower() == "beatsconfig" and not isinstance(cfg, BeatsConfig):
+            cfg = vars(cfg)  # ESPnet's or SpeechBrain's.
+        elif isinstance(cfg, BeatsConfig):
+            defaults = cfg._defaults
+            cfg = {
+                name: value
+                for name, value in vars(cfg).items()
+                if name not in defaults or defaults[name] != value
+            }
+        if not isinstance(cfg, Mapping):
+            raise InputError(f"beats_config is a {type(cfg).__name__}; expected a dict or a BeatsConfig")
+        vars(self).update(cfg)
+        self._defaults = {name: value for name, value in self._defaults.items() if name not in cfg}
+
+    def __repr__(self) -> str:
+        return f"BeatsConfig({vars(self)})"
+
+
+def activation_of(config: BeatsConfig) -> str:
+    return "gelu_accurate" if config.activation_fn == "gelu_fast" else config.activation_fn
+
+
+def check_config(config: BeatsConfig) -> None:
+    check_at_least(1, **{name: getattr(config, name) for name in _SIZES})
+    for name in "encoder_attention_heads", "conv_pos_groups":
+        check_multiple("encoder_embed_dim", config.encoder_embed_dim, name, getattr(config, name))
+    for name in _RATES:
+        if not isinstance(rate := getattr(config, name), Real) or not 0 <= float(rate) <= 1:
+            raise InputError(f"{name} is {rate!r}; expected a probability from 0 to 1")
+    if config.input_patch_size > kaldi.MELS:
+        raise InputError(f"input_patch_size is {config.input_patch_size}; expected at most {kaldi.MELS} mels")
+    if activation_of(config) not in ACTIVATIONS:
+        raise InputError(f"activation_fn is {config.activation_fn!r}; expected one of {tuple(ACTIVATIONS)}")
+    if config.deep_norm and config.layer_norm_first:
+        raise InputError("deep_norm and layer_norm_first are both set; expected at most one of them")
+    if config.relative_position_embedding:
+        check_at_least(4, num_buckets=config.num_buckets)
+        check_at_least(config.num_buckets // 4 + 1, max_distance=config.max_distance)

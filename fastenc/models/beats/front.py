@@ -1,0 +1,60 @@
+"""From waveforms or filterbanks to the Transformer's input."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastenc import kaldi, ops
+from fastenc.layout import Layout
+from fastenc.models import children
+from fastenc.models.beats.plan import Patches, Plan, Tokens
+from fastenc.precision import norm_dtype, wide
+
+
+def _weights_dtype(model: nn.Module) -> torch.dtype:
+    return next(weight.dtype for weight in model.parameters() if weight.is_floating_point())
+
+
+def filterbank(model: Any, x: Tensor, heard: Tensor, frames: Layout) -> Tensor:
+    """Normalised frames, from (items, samples) waveforms or from (items, frames, mels) log-mels."""
+    dtype = wide(_weights_dtype(model))
+    if x.dim() == 2:
+        x = x if wide(x.dtype) == dtype else x.to(dtype)
+        return ops.kaldi_fbank(x, heard, frames, model.fbank_mean, model.fbank_std)
+    x = F.pad(x.to(dtype), (0, 0, 0, frames.longest - x.shape[1]))
+    x = torch.where((frames.position < heard[frames.item])[:, None], frames.unpad(x), math.log(kaldi.FLOOR))
+    return (x - model.fbank_mean) / (2 * model.fbank_std)
+
+
+def _plain_patches(module: Any, side: int) -> bool:
+    return (
+        children.stock(module, nn.Conv2d)
+        and type(module.weight) in (nn.Parameter, Tensor)
+        and module.weight.shape[1:] == (1, side, side)
+        and (module.stride, module.padding, module.dilation) == ((side, side), (0, 0), (1, 1))
+    )
+
+
+def embed(model: Any, x: Tensor, plan: Plan, patches: Patches, tokens: Tokens) -> Tensor:
+    frames = filterbank(model, x, plan.heard, plan.frames)
+    convolution, norm = model.patch_embedding, children.layer_norm_of(model.layer_norm, model.embed)
+    plain, augmented = _plain_patches(convolution, patches.side), model.specaug is not None and model.training
+    if augmented or not plain:
+        batch = plan.frames.pad(frames, plan.frames.longest)
+        batch = children.call(model.specaug, batch)[0] if augmented else batch
+        frames = batch[:, : batch.shape[1] // patches.side * patches.side].flatten(0, 1)
+    if plain:
+        y = ops.patch_embed(frames, convolution.weight, convolution.bias, norm)
+    else:
+        y = children.call(convolution, batch[:, None].to(_weights_dtype(model)))
+        y = tokens.layout.unpad(y.flatten(2).mT)
+    if not plain or norm is None:
+        y = tokens.norm(model.layer_norm, y, norm_dtype(y))
+    if model.post_extract_proj is not None:
+        layer = children.linear_of(model.post_extract_proj)
+        y = tokens.call(model.post_extract_proj, y) if layer is None else ops.linear(y, layer)
+    rate = children.dropout_of(model.dropout_input)
+    return tokens.call(model.dropout_input, y) if rate is None else F.dropout(y, rate) if rate else y

@@ -1,0 +1,69 @@
+"""The convolution that tells tokens about their neighbours."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastenc import ops
+from fastenc.layout import Layout
+from fastenc.models import children
+from fastenc.reference.position_conv import normalised
+
+# PyTorch's newer weight norm, which SpeechBrain uses, saves under other names.
+_RENAMED = {"parametrizations.weight.original0": "weight_g", "parametrizations.weight.original1": "weight_v"}
+
+
+class WeightNormConv1d(nn.Module):
+    """A grouped convolution whose taps each have a learned magnitude. PyTorch's own cannot be copied or pickled."""
+
+    def __init__(self, width: int, taps: int, groups: int) -> None:
+        super().__init__()
+        direction = torch.randn(width, width // groups, taps) * (4 / (taps * width)) ** 0.5
+        self.groups = groups
+        self.bias = nn.Parameter(torch.zeros(width))
+        self.weight_g = nn.Parameter(torch.linalg.vector_norm(direction, dim=(0, 1), keepdim=True))
+        self.weight_v = nn.Parameter(direction)
+
+    @property
+    def weight(self) -> Tensor:
+        return normalised(self.weight_v, self.weight_g).to(self.weight_v.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv1d(x, self.weight, self.bias, padding=self.weight_v.shape[2] // 2, groups=self.groups)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        for theirs, ours in _RENAMED.items():
+            if prefix + theirs in state_dict:
+                state_dict[prefix + ours] = state_dict.pop(prefix + theirs)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+class SamePad(nn.Module):
+    """Drops the frame that a filter of even size adds."""
+
+    def __init__(self, taps: int) -> None:
+        super().__init__()
+        self.remove = 1 - taps % 2
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x[..., : x.shape[-1] - self.remove]
+
+
+def make_position_conv(width: int, taps: int, groups: int) -> nn.Sequential:
+    return nn.Sequential(WeightNormConv1d(width, taps, groups), SamePad(taps), nn.GELU())
+
+
+def run_position_conv(module: nn.Module, x: Tensor, layout: Layout) -> Tensor:
+    if children.stock(module, nn.Sequential) and len(module) == 3:
+        conv, trim, activation = module
+        exact = children.stock(activation, nn.GELU) and activation.approximate == "none"
+        if children.stock(conv, WeightNormConv1d) and children.stock(trim, SamePad) and exact:
+            return ops.position_conv(x, layout, conv.weight_v, conv.weight_g, conv.bias)
+    batch = layout.pad(x, layout.longest)
+    if layout.even:
+        return layout.unpad(children.call(module, batch.mT).mT)
+    return layout.unpad(
+        children.by_length(lambda part, _: children.call(module, part.mT).mT, batch, layout.lengths)
+    )

@@ -1,0 +1,79 @@
+"""The ops of BEATs. The filterbank is fp32 at least; products run in autocast's dtype."""
+
+from types import ModuleType
+
+from torch import Tensor
+
+from fastenc.layout import Layout
+from fastenc.ops.dense import operand
+from fastenc.ops.dispatch import over, run, with_dropout
+from fastenc.parameters import Dense, LayerNorm
+from fastenc.precision import compute_dtype, norm_dtype
+from fastenc.reference.add_norm import add_norm as _add_norm
+from fastenc.reference.kaldi_fbank import kaldi_fbank as _kaldi_fbank
+from fastenc.reference.mlp import mlp as _mlp
+from fastenc.reference.patch_embed import patch_embed as _patch_embed
+from fastenc.reference.position_conv import position_conv as _position_conv
+from fastenc.reference.relative_attention import relative_attention as _relative_attention
+from fastenc.relative import Gate
+
+
+def kaldi_fbank(waveforms: Tensor, samples: Tensor, frames: Layout, mean: float, std: float) -> Tensor:
+    """Normalised log-mel `frames` of (items, time) waveforms, each silent from `samples[item]` on."""
+    waveforms = waveforms if waveforms.stride(1) == 1 else waveforms.contiguous()
+    return run(_kaldi_fbank, waveforms, samples, frames, float(mean), float(std))
+
+
+def patch_embed(frames: Tensor, weight: Tensor, bias: Tensor | None, norm: LayerNorm | None) -> Tensor:
+    """A token for each square patch. Every item of `frames` must be whole patches long."""
+    args = frames.contiguous(), weight.contiguous(), bias, norm, compute_dtype(weight)
+    return run(_patch_embed, *args, limits=lambda kernel: over("the width", len(weight), kernel.MAX_WIDTH))
+
+
+def position_conv(x: Tensor, layout: Layout, direction: Tensor, magnitude: Tensor, bias: Tensor) -> Tensor:
+    """The GELU of a grouped, weight-normalised convolution within each item."""
+    args = operand(x).contiguous(), layout, direction.contiguous(), magnitude.contiguous(), bias.contiguous()
+    taps = direction.shape[2]
+    return run(_position_conv, *args, limits=lambda kernel: over("the filter's size", taps, kernel.MAX_TAPS))
+
+
+def relative_attention(
+    projected: Tensor,
+    layout: Layout,
+    hidden: Tensor | None,
+    table: Tensor | None,
+    gate: Gate | Tensor | None,
+    heads: int,
+    dropout: float = 0.0,
+) -> Tensor:
+    """Attention within each item, over the output of `qkv`. No query sees a row that is `hidden`."""
+
+    def limits(kernel: ModuleType) -> str | None:
+        size = projected.shape[1] // (3 * heads)
+        return with_dropout(dropout) or over("the head size", size, kernel.MAX_HEAD)
+
+    table = None if table is None else table.to(projected.dtype).contiguous()
+    gate = gate.contiguous() if isinstance(gate, Tensor) else gate
+    hidden = None if hidden is None else hidden.contiguous()
+    args = projected.contiguous(), layout, hidden, table, gate, heads, dropout
+    return run(_relative_attention, *args, limits=limits)
+
+
+def mlp(x: Tensor, expand: Dense, contract: Dense, activation: str, dropout: float = 0.0) -> Tensor:
+    """`contract(dropout(activation(expand(x))))`."""
+    return run(
+        _mlp, operand(x), expand, contract, activation, dropout, limits=lambda _: with_dropout(dropout)
+    )
+
+
+def add_norm(
+    y: Tensor, residual: Tensor, scale: float, norm: LayerNorm | None, before: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The new residual stream, and the norm of `scale * residual + y` in the dtype of the next product.
+
+    The stream is that norm too, unless the model normalises `before` its sublayers.
+    """
+    kept = residual.dtype if before or norm is None else norm_dtype(residual)
+    dtypes = kept, kept if norm is None else compute_dtype(y)
+    args = y.contiguous(), residual.contiguous(), scale, norm, before, dtypes
+    return run(_add_norm, *args, limits=lambda kernel: over("the width", y.shape[1], kernel.MAX_WIDTH))

@@ -1,0 +1,72 @@
+"""out[t] = gelu(b + Σ_j W[:, :, j] @ x[t + j − taps // 2]), grouped, with zeros beyond each item's ends.
+
+W[:, :, j] = magnitude[j] · direction[:, :, j] / ‖direction[:, :, j]‖.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastenc.constants import constant
+from fastenc.layout import Layout
+from fastenc.precision import wide
+from fastenc.reference import host
+
+# Transforming the live weight costs as much as convolving this many rows for each tap.
+_SPECTRAL_ROWS_PER_TAP = 4
+
+
+def normalised(direction: Tensor, magnitude: Tensor) -> Tensor:
+    direction = direction.to(wide(direction.dtype))
+    return direction * (magnitude * direction.square().sum((0, 1)).rsqrt())
+
+
+def direct(batch: Tensor, weight: Tensor) -> Tensor:
+    """The convolution of (items, time, channels), which stays channels-last."""
+    (_, length, channels), (_, depth, taps) = batch.shape, weight.shape
+    # Taps that only ever meet the padding are left out.
+    unused = max(0, taps // 2 - length + 1)
+    filters = weight[:, :, None, unused : taps // 2 + length].to(
+        batch.dtype, memory_format=torch.channels_last
+    )
+    image = batch[:, None].permute(0, 3, 1, 2)
+    y = F.conv2d(image, filters, padding=(0, taps // 2 - unused), groups=channels // depth)
+    return y[:, :, 0, :length].mT
+
+
+def _fourier(taps: int, dtype: torch.dtype) -> Tensor:
+    """(2 · (taps + 1), taps): cosines, then sines, of period 2 · taps."""
+    angles = torch.outer(torch.arange(taps + 1), torch.arange(taps)).double() * (math.pi / taps)
+    return torch.cat((angles.cos(), angles.sin())).to(dtype)
+
+
+def spectral(batch: Tensor, weight: Tensor) -> Tensor:
+    """The same by overlap-save, in blocks of 2 · taps: one small product per frequency, in place of per tap."""
+    (items, length, _), (_, depth, taps) = batch.shape, weight.shape
+    blocks, fourier = -(-length // taps), constant(_fourier, batch.device, taps, batch.dtype)
+    padded = F.pad(batch.mT, (taps // 2, (blocks + 1) * taps - length - taps // 2))
+    outputs = []
+    for x, w in zip(padded.split(depth, 1), weight.split(depth), strict=True):
+        # (frequencies, channels, items · blocks), as real and imaginary parts side by side.
+        spectra = torch.view_as_real(torch.fft.rfft(x.unfold(2, 2 * taps, taps))).permute(3, 1, 0, 2, 4)
+        spectra = spectra.reshape(taps + 1, depth, -1)
+        cosines, sines = (fourier @ w.flatten(0, 1).T).view(2, taps + 1, depth, depth)
+        even, odd = (
+            torch.view_as_complex((part @ spectra).unflatten(2, (-1, 2))) for part in (cosines, sines)
+        )
+        y = torch.fft.irfft(torch.add(even, odd, alpha=1j).permute(2, 1, 0))[..., :taps]
+        outputs.append(y.mT.reshape(items, -1, depth)[:, :length])
+    return torch.cat(outputs, 2)
+
+
+def position_conv(x: Tensor, layout: Layout, direction: Tensor, magnitude: Tensor, bias: Tensor) -> Tensor:
+    weight = normalised(direction, magnitude)
+    batch = layout.pad(x, layout.longest).to(host.product_dtype(x))
+    many = layout.rows >= _SPECTRAL_ROWS_PER_TAP * weight.shape[2]
+    if many and batch.dtype == weight.dtype and host.cpu_inference(batch, weight):
+        y = spectral(batch, weight)
+    else:
+        y = direct(batch, weight)
+    return F.gelu(layout.unpad(y) + bias).to(x.dtype)

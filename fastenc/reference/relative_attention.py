@@ -1,0 +1,98 @@
+"""out = softmax(q @ k.T / √d + gate[i] · table[j − i]) @ v, per item and head, over the keys not `hidden`.
+
+Without gradients the bias exists for one slab of queries at a time, so memory is linear in length.
+"""
+
+from itertools import product
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastenc.layout import Layout, readable
+from fastenc.precision import wide
+from fastenc.reference import host
+from fastenc.relative import Gate, gate_values, reversed_bias
+
+# Elements of bias at once: what a CPU's cache holds, and what keeps a GPU busy.
+CPU_SLAB, GPU_SLAB = 1 << 21, 1 << 26
+
+
+def _gates(q: Tensor, gate: Gate | Tensor | None) -> Tensor | None:
+    if not isinstance(gate, Gate):
+        return gate
+    weight, bias = (part.to(wide(q.dtype)).unflatten(0, (2, 4)).sum(1) for part in gate[:2])
+    return gate_values(F.linear(q.to(weight.dtype).contiguous(), weight, bias), gate.scale)
+
+
+def _slabs(shape: torch.Size, elements: int) -> list[tuple[slice, ...]]:
+    """Cut (items, heads, queries) into parts of about so many elements, keeping the last axes whole."""
+    cuts = []
+    for size in reversed(shape):
+        step = -(-size // -(-size // max(1, min(size, elements))))
+        cuts.append([slice(first, first + step) for first in range(0, size, step)])
+        elements //= size
+    return list(product(*reversed(cuts)))
+
+
+def _attend(
+    qkv: Tensor, hidden: Tensor | None, table: Tensor | None, gates: Tensor | None, dropout: float
+) -> Tensor:
+    """For (items, length, 3, heads, d), with (items, length) `hidden` and (items, length, heads) `gates`."""
+    q, k, v = qkv.permute(2, 0, 3, 1, 4)
+    length = q.shape[2]
+    # A finite penalty keeps an item with no visible key from turning into NaN.
+    penalty = None if hidden is None else hidden[:, None, None].to(q.dtype) * (torch.finfo(q.dtype).min / 2)
+    if table is None:
+        return F.scaled_dot_product_attention(q, k, v, penalty, dropout).transpose(1, 2)
+    q, bias = q.flip(2), reversed_bias(table.to(q.dtype), length)[None]
+    gates = None if gates is None else gates.to(q.dtype).flip(1).mT.contiguous()[..., None]
+
+    def part(items: slice, heads: slice, queries: slice) -> Tensor:
+        mask = bias[:, heads, queries]
+        mask = mask.contiguous() if gates is None else mask * gates[items, heads, queries]
+        mask = mask if penalty is None else mask + penalty[items]
+        return F.scaled_dot_product_attention(
+            q[items, heads, queries], k[items, heads], v[items, heads], mask, dropout
+        )
+
+    # Autograd would keep every slab anyway, and a compiler would unroll them.
+    if host.recording(qkv, table, gates) or torch.compiler.is_compiling():
+        out = part(*[slice(None)] * 3)
+    else:
+        out = torch.empty_like(q)
+        for slab in _slabs(q.shape[:3], (CPU_SLAB if q.is_cpu else GPU_SLAB) // length):
+            out[slab] = part(*slab)
+    return out.transpose(1, 2).flip(1)
+
+
+def relative_attention(
+    qkv: Tensor,
+    layout: Layout,
+    hidden: Tensor | None,
+    table: Tensor | None,
+    gate: Gate | Tensor | None,
+    heads: int,
+    dropout: float,
+) -> Tensor:
+    x = qkv.to(host.product_dtype(qkv))
+    if not layout.dense:
+        x = torch.where(layout.inside[:, None], x, 0)
+    gates = None if table is None else _gates(x.unflatten(1, (3, heads, -1))[:, 0], gate)
+    if layout.pitch or not readable(layout.lengths):
+        width = layout.pitch or layout.longest
+        mask = None if hidden is None else layout.pad(hidden[:, None], width)[..., 0]
+        if not (layout.dense and layout.even):
+            mask = ~layout.mask(width) if mask is None else mask | ~layout.mask(width)
+        batch = layout.pad(x, width).unflatten(2, (3, heads, -1))
+        y = _attend(batch, mask, table, None if gates is None else layout.pad(gates, width), dropout)
+        return layout.unpad(y.flatten(2)).to(qkv.dtype)
+    # Padding would cost the square of the longest item, so each run of equal lengths is a batch of its own.
+    lengths, counts = (values.tolist() for values in layout.lengths.unique_consecutive(return_counts=True))
+    outputs, first = [], 0
+    for length, count in zip(lengths, counts, strict=True):
+        rows, shape = slice(first, first := first + length * count), (count, length)
+        mask, scales = (None if part is None else part[rows].unflatten(0, shape) for part in (hidden, gates))
+        y = _attend(x[rows].view(*shape, 3, heads, -1), mask, table, scales, dropout)
+        outputs.append(y.reshape(length * count, -1))
+    return host.join(outputs).to(qkv.dtype)

@@ -1,0 +1,53 @@
+"""The relative-position bias as attention takes it: a table by distance, and a gate by query.
+
+A table is (heads, COPIES, 2 · reach). Entry [h, s, p] is the bias at key − query = p − reach − s. The shifted
+copies let every query of a tile start its read on a 16-byte boundary.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+COPIES = 8
+# How far a table goes on after the bias has become constant: a query tile and a key tile.
+MARGIN = 256
+
+
+class Gate(NamedTuple):
+    """gate = u · (v · scale[head] − 1) + 2, where u and v are sigmoids of four summed outputs each."""
+
+    weight: Tensor  # (8, head size)
+    bias: Tensor  # (8,)
+    scale: Tensor  # (heads,)
+
+
+def gate_values(outputs: Tensor, scale: Tensor) -> Tensor:
+    """(..., heads) gates from the (..., heads, 8) outputs of the gate's Linear, or their sums by four."""
+    u, v = outputs.unflatten(-1, (2, -1)).sum(-1).sigmoid().unbind(-1)
+    return u * (v * scale - 1) + 2
+
+
+def buckets(count: int, max_distance: int) -> Tensor:
+    """(COPIES, 2 · reach): the embedding's row for each entry of a table.
+
+    Each direction has half of the rows: one per distance at first, then one per step of its logarithm.
+    """
+    reach = -(-max_distance // 16) * 16 + MARGIN
+    offset = torch.arange(-reach, reach) - torch.arange(COPIES)[:, None]
+    side, exact, distance = count // 2, count // 4, offset.abs()
+    # In fp32 and in this order, since trained weights depend on where the steps fall.
+    steps = (
+        (distance.clamp(min=exact).float() / exact).log() / math.log(max_distance / exact) * (side - exact)
+    )
+    return torch.where(distance < exact, distance, (exact + steps.long()).clamp(max=side - 1)) + side * (
+        offset > 0
+    )
+
+
+def reversed_bias(table: Tensor, length: int) -> Tensor:
+    """(heads, queries, keys) with the queries in reverse order, which makes it a view of 2 · length values."""
+    reach = table.shape[2] // 2
+    offset = torch.arange(1 - length, length, device=table.device).clamp(-reach, reach - 1)
+    return table[:, 0].index_select(1, offset + reach).unfold(1, length, 1)

@@ -1,0 +1,62 @@
+"""total = scale · residual + y; operand = LayerNorm(total); stream = total if the norm comes `before`, else operand.
+
+y, residual, stream, operand: (rows, D). Deep-norm is a scale above 1. Under autocast the stream is fp32, and
+the operand is its 16-bit copy for the next product. Where the two are the same, one is written.
+
+A program owns whole rows, so each is read once.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastenc.kernels import common
+from fastenc.kernels.runtime import cdiv, launch, tile_side
+from fastenc.parameters import LayerNorm
+
+MAX_WIDTH = 8192
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _add_norm(
+    y: tl.tensor,
+    residual: tl.tensor,
+    norm: LayerNorm,
+    stream: tl.tensor,
+    operand: tl.tensor,
+    rows: int,
+    scale: float,
+    D: tl.constexpr,
+    BEFORE: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    row, live = common.row_tile(tl.program_id(0), rows, BM)
+    n = tl.arange(0, BN)
+    total = common.load_tile(residual + row * D, live, n, D).to(tl.float32) * scale
+    total += common.load_tile(y + row * D, live, n, D).to(tl.float32)
+    normed = total
+    if norm is not None:
+        normed = common.normalise_rows(total, norm, n, D)
+    common.store_tile(stream + row * D, live, n, D, total if BEFORE else normed)
+    if operand is not None:
+        common.store_tile(operand + row * D, live, n, D, normed)
+
+
+def add_norm(
+    y: Tensor,
+    residual: Tensor,
+    scale: float,
+    norm: LayerNorm | None,
+    before: bool,
+    dtypes: tuple[torch.dtype, torch.dtype],
+) -> tuple[Tensor, Tensor]:
+    (rows, width), side = y.shape, tile_side(y.shape[1])
+    stream = torch.empty_like(y, dtype=dtypes[0])
+    distinct = dtypes[0] != dtypes[1] or (before and norm is not None)
+    operand = torch.empty_like(y, dtype=dtypes[1]) if distinct else None
+    height = max(1, 2048 // side)
+    args = y, residual, norm, stream, operand, rows, float(scale)
+    launch(_add_norm, (cdiv(rows, height),), *args, D=width, BEFORE=before, BM=height, BN=side)
+    return stream, stream if operand is None else operand

@@ -1,0 +1,178 @@
+"""out = softmax(q @ k.T / √d + gate[i] · table[j − i]) @ v, per item and head, over the keys not `hidden`.
+
+qkv: (rows, 3 · heads · d); out: (rows, heads · d); hidden: (rows,); table: see `fastenc.relative`. The gate is
+computed from the query, or given as (rows, heads). The table, the gate and `hidden` are optional.
+
+A program owns a tile of one item's queries in one head, and walks through the keys under an online softmax, so
+nothing of size T × T exists. Near the diagonal, a tile's bias is an aligned block of the table, pipelined like the
+keys. Farther out it is one number per query, and those tiles read no table. Neighbouring programs share their keys.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastenc import relative
+from fastenc.kernels import common
+from fastenc.kernels.activations import sigmoid
+from fastenc.kernels.runtime import Tile, cdiv, dot_precision, launch, target_of, tile_side
+from fastenc.layout import Layout
+from fastenc.relative import Gate
+
+MAX_HEAD = 128
+_COPIES, _MARGIN = tl.constexpr(relative.COPIES), tl.constexpr(relative.MARGIN)
+# Finite, so that a tile with no visible key leaves no NaN behind.
+_MASKED = tl.constexpr(-1e30)
+
+
+@triton.jit
+def _half_gate(q: tl.tensor, gate: Gate, first: int, HEAD: tl.constexpr) -> tl.tensor:
+    output, d = first + tl.arange(0, 4), tl.arange(0, q.shape[1])
+    weight = tl.sum(common.load_tile(gate.weight + output * HEAD, output < 8, d, HEAD).to(tl.float32), 0)
+    bias = tl.sum(common.load_vector(gate.bias, output, 8), 0)
+    return sigmoid(tl.sum(q.to(tl.float32) * weight[None, :], 1) + bias)
+
+
+@triton.jit
+def _walk(
+    state: tl.tuple,
+    q: tl.tensor,
+    keys: tl.tensor,
+    hidden: tl.tensor,
+    bias_rows: tl.tensor,
+    gain: tl.tensor,
+    begin: int,
+    end: int,
+    length: int,
+    WIDTH: tl.constexpr,
+    HEAD: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BN: tl.constexpr,
+) -> tl.tuple:
+    """Take in the keys from `begin` to `end`. The bias is `gain`, times the table's rows if they are given."""
+    peak, mass, total = state
+    n, d = tl.arange(0, BN), tl.arange(0, q.shape[1])
+    for tile in range(begin, end):
+        first = tile * BN
+        rows, visible = keys + tl.cast(first, tl.int64) * (3 * WIDTH) + n * (3 * WIDTH), first + n < length
+        k = common.load_tile(rows, visible, d, HEAD)
+        v = common.load_tile(rows + WIDTH, visible, d, HEAD)
+        logits = common.dot(q, tl.trans(k), None, PRECISION) * (HEAD**-0.5 * common.LOG2_E)
+        if bias_rows is not None:
+            logits += gain[:, None] * tl.load(bias_rows[:, None] + (first + n)[None, :]).to(tl.float32)
+        elif gain is not None:
+            logits += gain[:, None]
+        if hidden is not None:
+            visible &= tl.load(hidden + first + n, mask=visible, other=1) == 0
+        peak, decay, weights = common.softmax_step(peak, tl.where(visible[None, :], logits, _MASKED))
+        mass = mass * decay + tl.sum(weights, 1)
+        total = common.dot(weights.to(v.dtype), v, total * decay[:, None], PRECISION)
+    return peak, mass, total
+
+
+@triton.jit(do_not_specialize=["tiles"])
+def _relative_attention(
+    qkv: tl.tensor,
+    out: tl.tensor,
+    layout: tl.tuple,
+    hidden: tl.tensor,
+    table: tl.tensor,
+    gate: Gate,
+    gates: tl.tensor,
+    tiles: int,
+    HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    REACH: tl.constexpr,
+    FAR: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    tl.static_assert(BM + BN <= _MARGIN)
+    width: tl.constexpr = HEADS * HEAD
+    first, pair = tl.program_id(0) % tiles * BM, tl.program_id(0) // tiles
+    head = pair % HEADS
+    start, length = common.span(layout, pair // HEADS)
+    if first < length:
+        r, d = tl.arange(0, BM), tl.arange(0, BK)
+        live, last = first + r < length, tl.cdiv(length, BN)
+        qkv += start * (3 * width) + head * HEAD
+        q = common.load_tile(qkv + first.to(tl.int64) * (3 * width) + r * (3 * width), live, d, HEAD)
+        keys = qkv + width
+        if hidden is not None:
+            hidden += start
+        state = (
+            tl.full((BM,), _MASKED, tl.float32),
+            tl.zeros((BM,), tl.float32),
+            tl.zeros((BM, BK), tl.float32),
+        )
+        if table is None:
+            state = _walk(state, q, keys, hidden, None, None, 0, last, length, width, HEAD, PRECISION, BN)
+        else:
+            gain = tl.full((BM,), common.LOG2_E, tl.float32)
+            if gate is not None:
+                scale = tl.load(gate.scale + head).to(tl.float32)
+                gain *= _half_gate(q, gate, 0, HEAD) * (_half_gate(q, gate, 4, HEAD) * scale - 1) + 2
+            if gates is not None:
+                gain *= tl.load(gates + (start + first + r) * HEADS + head, mask=live, other=0.0).to(
+                    tl.float32
+                )
+            table += head * (_COPIES * 2 * REACH)
+            near, past = 0, last
+            if FAR:
+                near = tl.maximum(first - (REACH - _MARGIN), 0) // BN
+                past = tl.minimum(tl.cdiv(first + BM + (REACH - _MARGIN), BN), last)
+                behind = gain * tl.load(table).to(tl.float32)
+                state = _walk(
+                    state, q, keys, hidden, None, behind, 0, near, length, width, HEAD, PRECISION, BN
+                )
+            rows = table + (r % _COPIES * (2 * REACH) - r // _COPIES * _COPIES + (REACH - first))
+            state = _walk(state, q, keys, hidden, rows, gain, near, past, length, width, HEAD, PRECISION, BN)
+            if FAR:
+                ahead = gain * tl.load(table + 2 * REACH - 1).to(tl.float32)
+                state = _walk(
+                    state, q, keys, hidden, None, ahead, past, last, length, width, HEAD, PRECISION, BN
+                )
+        out += (start + first) * width + head * HEAD
+        common.store_tile(out + r * width, live, d, HEAD, state[2] / state[1][:, None])
+
+
+def _tile(qkv: Tensor, layout: Layout, heads: int, head: int) -> Tile:
+    target, depth = target_of(qkv), tile_side(head)
+    if qkv.element_size() == 4:  # Split operands take twice the registers and shared memory.
+        return Tile(64 if depth <= 64 else 32, 32, depth, 4, 2 if target.arch == 90 else 1)
+    # Taller tiles halve the reads of keys and values, once there are enough of them for every processor.
+    tall = layout.longest > 64 and layout.items * heads * cdiv(layout.longest, 128) >= target.processors
+    keys = 64 if depth <= 64 else 32
+    return Tile(128 if tall else 64, keys, depth, 8 if tall else 4, 3 if target.arch == 90 else 2)
+
+
+def relative_attention(
+    qkv: Tensor,
+    layout: Layout,
+    hidden: Tensor | None,
+    table: Tensor | None,
+    gate: Gate | Tensor | None,
+    heads: int,
+    dropout: float,
+) -> Tensor:
+    assert not dropout
+    width = qkv.shape[1] // 3
+    tile = _tile(qkv, layout, heads, width // heads)
+    tiles, reach = cdiv(layout.longest, tile.m), 0 if table is None else table.shape[2] // 2
+    out = qkv.new_empty(len(qkv), width)
+    launch(
+        _relative_attention,
+        (layout.items * heads * tiles,),
+        *(qkv, out, layout.spans, hidden, table),
+        *((None, gate) if isinstance(gate, Tensor) else (gate, None)),
+        tiles,
+        HEADS=heads,
+        HEAD=width // heads,
+        REACH=reach,
+        FAR=table is not None and layout.longest > reach - relative.MARGIN,
+        PRECISION=dot_precision(qkv.dtype, convolution=False),
+        **tile.options(),
+    )
+    return out

@@ -14,7 +14,6 @@ import fastenc
 from fastenc.cli.subjects import Subject
 from fastenc.testing.contract import MODEL_TOLERANCE, relative_error
 from fastenc.testing.originals import original
-from fastenc.testing.seeding import seeded
 
 _ROUNDS, _SECONDS = 5, 3.0
 
@@ -66,14 +65,14 @@ def _upstream_twin(subject: Subject, sizes: dict[str, object], ours: nn.Module) 
         theirs = original(subject.kind)(**sizes)
     except ImportError:
         return None
-    theirs.load_state_dict(ours.state_dict())
+    theirs.load_state_dict(theirs.state_dict() | ours.state_dict())  # ESPnet's BEATs has two constants more.
     return theirs.eval()
 
 
 def check(subject: Subject, mode: Mode, waveforms: list[Tensor]) -> Result:
     """The clips go through as one batch, and each must equal its result alone."""
     sizes, device = subject.narrow if mode.interpreted else subject.full, mode.device
-    ours = seeded(lambda: subject.kind(**sizes))
+    ours = subject.seeded(lambda: subject.kind(**sizes))
     theirs = _upstream_twin(subject, sizes, ours)
     ours, theirs = ours.to(device), theirs and theirs.to(device)
     clips = [subject.features(waveform).to(device) for waveform in waveforms]
@@ -101,7 +100,7 @@ def check(subject: Subject, mode: Mode, waveforms: list[Tensor]) -> Result:
             if theirs is not None:
                 calls.append(lambda: subject.baseline(theirs, clips))
             elif mode.fused:
-                twin = seeded(lambda: subject.kind(**sizes)).to(device)
+                twin = subject.seeded(lambda: subject.kind(**sizes)).to(device)
                 calls.append(fastenc.options(backend="reference")(lambda: subject.baseline(twin, clips)))
             if device.type == "cuda":
                 calls[-1]()  # cuDNN chooses its algorithms at a first call.

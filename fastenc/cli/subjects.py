@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 import fastenc
+from fastenc.models.beats.encoder import MICROSOFT_STATISTICS
 from fastenc.precision import compute_dtype
 from fastenc.pretrained.fbank import log_mel
+from fastenc.testing import beats, seeding
 
 # A model and clips, to one result for each clip.
 Call = Callable[[Any, list[Tensor]], list[Tensor]]
@@ -28,6 +30,7 @@ class Subject:
     call: Call  # What is checked.
     offline: Call  # The plain call, which gives the expected result for a clip alone.
     baseline: Call  # How the original does the same job.
+    seeded: Callable[[Callable[[], nn.Module]], nn.Module] = seeding.seeded
 
 
 def _padded(clips: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -116,6 +119,12 @@ _TRANSFORMER = (
     {"input_size": 80, "output_size": 32, "attention_heads": 2, "linear_units": 64, "num_blocks": 2},
     _standardised,
 )
+_BEATS = (
+    fastenc.BeatsEncoder,
+    {"input_size": 1, "beats_config": beats.BASE, **MICROSOFT_STATISTICS},
+    {"input_size": 1, "beats_config": beats.NARROW, **MICROSOFT_STATISTICS},
+    torch.Tensor.float,
+)
 _CONV = (
     fastenc.ConvEncoder,
     {"channel": 256, "kernel_size": 20, "stride": 10},
@@ -127,6 +136,7 @@ SUBJECTS = [
     Subject("Block Transformer", *_TRANSFORMER, encode, encode, encode),
     Subject("Block Transformer, streamed", *_TRANSFORMER, _stream, encode, _stream),
     Subject("Block Transformer, pooled", *_TRANSFORMER, _pool, encode, _stream),
+    Subject("BEATs", *_BEATS, encode, encode, encode, beats.seeded_beats),
     Subject("ConvEncoder", *_CONV, encode, encode, encode),
     Subject("ConvEncoder, from a Framer", *_CONV, _framed, encode, _buffered),
 ]

@@ -15,6 +15,7 @@ def add_norm(
     before: bool,
     dtypes: tuple[torch.dtype, torch.dtype],
 ) -> tuple[Tensor, Tensor]:
-    total = torch.add(y, residual, alpha=scale)
+    # In 16 bits, `alpha` would be rounded, and every layer would err the same way.
+    total = y + residual * scale if residual.element_size() == 2 else torch.add(y, residual, alpha=scale)
     normed = layer_norm(total, None, norm, False, dtypes[0])
     return (total.to(dtypes[0]) if before else normed), normed.to(dtypes[1])

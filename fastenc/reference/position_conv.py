@@ -15,17 +15,20 @@ from fastenc.precision import wide
 from fastenc.reference import host
 
 # Transforming the live weight costs as much as convolving this many rows for each tap.
-_SPECTRAL_ROWS_PER_TAP = 4
+_SPECTRAL_ROWS_PER_TAP = 2
 
 
-def normalised(direction: Tensor, magnitude: Tensor) -> Tensor:
-    direction = direction.to(wide(direction.dtype))
-    return direction * (magnitude * direction.square().sum((0, 1)).rsqrt())
+def tap_scales(direction: Tensor, magnitude: Tensor) -> Tensor:
+    """(taps,): what turns `direction` into the weight."""
+    parts = direction.split(host.slab(direction, len(direction), 8 * direction[0].numel()))
+    squares = torch.stack([part.to(wide(part.dtype)).square().sum((0, 1)) for part in parts]).sum(0)
+    return magnitude.flatten() * squares.rsqrt()
 
 
-def direct(batch: Tensor, weight: Tensor) -> Tensor:
+def direct(batch: Tensor, direction: Tensor, scales: Tensor) -> Tensor:
     """The convolution of (items, time, channels), which stays channels-last."""
-    (_, length, channels), (_, depth, taps) = batch.shape, weight.shape
+    (_, length, channels), (_, depth, taps) = batch.shape, direction.shape
+    weight = direction * scales
     # Taps that only ever meet the padding are left out.
     unused = max(0, taps // 2 - length + 1)
     filters = weight[:, :, None, unused : taps // 2 + length].to(
@@ -36,19 +39,30 @@ def direct(batch: Tensor, weight: Tensor) -> Tensor:
     return y[:, :, 0, :length].mT
 
 
+def unfolded(batch: Tensor, direction: Tensor, scales: Tensor) -> Tensor:
+    """The same as one product per group. Scaling the windows leaves the weight where it is, for few rows."""
+    (items, length, _), (_, depth, taps) = batch.shape, direction.shape
+    padded = F.pad(batch.mT, (taps // 2, taps // 2)).contiguous()
+    windows, outputs = batch.new_empty(items, length, depth, taps), []
+    for x, w in zip(padded.split(depth, 1), direction.split(depth), strict=True):
+        torch.mul(x.unfold(2, taps, 1)[:, :, :length].transpose(1, 2), scales, out=windows)
+        outputs.append(windows.flatten(2) @ w.flatten(1).T)
+    return torch.cat(outputs, 2)
+
+
 def _fourier(taps: int, dtype: torch.dtype) -> Tensor:
     """(2 · (taps + 1), taps): cosines, then sines, of period 2 · taps."""
     angles = torch.outer(torch.arange(taps + 1), torch.arange(taps)).double() * (math.pi / taps)
     return torch.cat((angles.cos(), angles.sin())).to(dtype)
 
 
-def spectral(batch: Tensor, weight: Tensor) -> Tensor:
-    """The same by overlap-save, in blocks of 2 · taps: one small product per frequency, in place of per tap."""
-    (items, length, _), (_, depth, taps) = batch.shape, weight.shape
-    blocks, fourier = -(-length // taps), constant(_fourier, batch.device, taps, batch.dtype)
+def spectral(batch: Tensor, direction: Tensor, scales: Tensor) -> Tensor:
+    """The same by overlap-save, in blocks of 2 · taps, with one small product per frequency."""
+    (items, length, _), (_, depth, taps) = batch.shape, direction.shape
+    blocks, fourier = -(-length // taps), constant(_fourier, batch.device, taps, batch.dtype) * scales
     padded = F.pad(batch.mT, (taps // 2, (blocks + 1) * taps - length - taps // 2))
     outputs = []
-    for x, w in zip(padded.split(depth, 1), weight.split(depth), strict=True):
+    for x, w in zip(padded.split(depth, 1), direction.split(depth), strict=True):
         # (frequencies, channels, items · blocks), as real and imaginary parts side by side.
         spectra = torch.view_as_real(torch.fft.rfft(x.unfold(2, 2 * taps, taps))).permute(3, 1, 0, 2, 4)
         spectra = spectra.reshape(taps + 1, depth, -1)
@@ -62,11 +76,11 @@ def spectral(batch: Tensor, weight: Tensor) -> Tensor:
 
 
 def position_conv(x: Tensor, layout: Layout, direction: Tensor, magnitude: Tensor, bias: Tensor) -> Tensor:
-    weight = normalised(direction, magnitude)
+    scales = tap_scales(direction, magnitude)
     batch = layout.pad(x, layout.longest).to(host.product_dtype(x))
-    many = layout.rows >= _SPECTRAL_ROWS_PER_TAP * weight.shape[2]
-    if many and batch.dtype == weight.dtype and host.cpu_inference(batch, weight):
-        y = spectral(batch, weight)
+    if batch.dtype == scales.dtype and host.cpu_inference(batch, direction, scales):
+        many = layout.items * layout.longest >= _SPECTRAL_ROWS_PER_TAP * len(scales)
+        y = (spectral if many else unfolded)(batch, direction.to(batch.dtype), scales)
     else:
-        y = direct(batch, weight)
+        y = direct(batch, direction, scales)
     return F.gelu(layout.unpad(y) + bias).to(x.dtype)

@@ -48,21 +48,18 @@ def _attend(
     q, bias = q.flip(2), reversed_bias(table.to(q.dtype), length)[None]
     gates = None if gates is None else gates.to(q.dtype).flip(1).mT.contiguous()[..., None]
 
-    def part(items: slice, heads: slice, queries: slice) -> Tensor:
-        mask = bias[:, heads, queries]
-        mask = mask.contiguous() if gates is None else mask * gates[items, heads, queries]
-        mask = mask if penalty is None else mask + penalty[items]
-        return F.scaled_dot_product_attention(
-            q[items, heads, queries], k[items, heads], v[items, heads], mask, dropout
-        )
-
     # Autograd would keep every slab anyway, and a compiler would unroll them.
     if host.recording(qkv, table, gates) or torch.compiler.is_compiling():
-        out = part(*[slice(None)] * 3)
+        mask = bias.contiguous() if gates is None else bias.contiguous() * gates
+        out = F.scaled_dot_product_attention(q, k, v, mask if penalty is None else mask + penalty, dropout)
     else:
-        out = torch.empty_like(q)
+        out, gates = torch.empty_like(q), q.new_ones(*q.shape[:3], 1) if gates is None else gates
         for slab in _slabs(q.shape[:3], (CPU_SLAB if q.is_cpu else GPU_SLAB) // length):
-            out[slab] = part(*slab)
+            # Left to itself, the product would lay the mask out by key, and SDPA would copy it.
+            mask = q.new_empty(*q[slab].shape[:3], length)
+            torch.mul(bias[:, *slab[1:]], gates[slab], out=mask)
+            mask = mask if penalty is None else mask.add_(penalty[slab[0]])
+            out[slab] = F.scaled_dot_product_attention(q[slab], k[slab[:2]], v[slab[:2]], mask, dropout)
     return out.transpose(1, 2).flip(1)
 
 

@@ -77,13 +77,13 @@ def test_a_whole_models_checkpoint_and_added_parts(save):
 
 def test_a_config_object_overrides_only_what_it_was_given(save):
     path = save({"cfg": NARROW, "model": narrow().state_dict()})
-    config = BeatsConfig({"dropout": 0.1})
-    config.encoder_layerdrop = 0.3
+    config = BeatsConfig({"encoder_layerdrop": 0.3})
+    config.dropout = 0.1  # The default, and not the checkpoint's.
     merged = BeatsEncoder(1, path, beats_config=pickle.loads(pickle.dumps(config))).config
     assert vars(merged) == vars(BeatsConfig(NARROW | {"dropout": 0.1, "encoder_layerdrop": 0.3}))
     theirs = pair()[1].config
     assert vars(BeatsEncoder(beats_config=theirs).config) == vars(theirs)
-    assert vars(BeatsConfig()) == vars(type(theirs)())
+    assert all(getattr(BeatsConfig(), name) == value for name, value in vars(type(theirs)()).items())
 
 
 @pytest.mark.parametrize(
@@ -194,3 +194,11 @@ def test_attention_weights_on_request(keywords):
     ours, theirs = (model.encoder.layers[0].self_attn(x, x, x, mask, **keywords) for model in pair())
     assert_near(ours[0], theirs[0])
     assert_near(ours[1], theirs[1])
+
+
+def test_a_replica_that_lists_no_parameters_runs(monkeypatch):
+    """DataParallel's replicas hold their weights as plain attributes."""
+    model, inputs = narrow(), clips(3000)
+    expected = model(*inputs)[0]
+    monkeypatch.setattr(model, "parameters", lambda: iter(()))
+    assert torch.equal(model(*inputs)[0], expected)

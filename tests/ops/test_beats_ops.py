@@ -43,12 +43,12 @@ def test_position_conv(device, dtype, packed, lengths, taps):
     check(ops.position_conv, x, layout, *args, dtype=dtype, device=device, rows=layout.inside)
 
 
-@pytest.mark.parametrize("form", [position_conv.direct, position_conv.spectral])
+@pytest.mark.parametrize("form", [position_conv.direct, position_conv.unfolded, position_conv.spectral])
 @pytest.mark.parametrize(("length", "taps"), [(50, 16), (48, 16), (31, 7), (3, 16), (2, 7), (5, 1)])
-def test_both_forms_of_the_convolution_equal_pytorchs(form, length, taps):
-    x, weight = torch.randn(2, length, 12), torch.randn(12, 4, taps)
-    expected = F.conv1d(x.mT.double(), weight.double(), padding=taps // 2, groups=3)[..., :length].mT
-    assert_near(form(x, weight), expected, 1e-6)
+def test_every_form_of_the_convolution_equals_pytorchs(form, length, taps):
+    x, weight, scales = torch.randn(2, length, 12), torch.randn(12, 4, taps), torch.randn(taps)
+    expected = F.conv1d(x.mT.double(), weight.double() * scales, padding=taps // 2, groups=3)[..., :length].mT
+    assert_near(form(x, weight, scales), expected, 1e-6)
 
 
 def _attention_inputs(lengths, packed, heads=2, head=12):
@@ -123,9 +123,9 @@ def test_under_autocast_add_norm_also_writes_the_next_operand(device):
     assert torch.equal(operand, stream.bfloat16())
 
 
-def test_wide_projections_are_joined_for_cublas(fused):
+def test_wide_projections(device):
     layers = [dense(768, 768) for _ in range(3)]
-    check(ops.qkv, torch.randn(129, 768), None, *layers, dtype=torch.bfloat16, device=fused)
+    check(ops.qkv, torch.randn(129, 768), None, *layers, dtype=torch.bfloat16, device=device)
 
 
 def test_a_table_first_made_in_inference_mode_serves_training():

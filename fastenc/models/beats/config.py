@@ -53,32 +53,17 @@ class BeatsConfig:
     mask_ratio = 0.75
     use_flash_attn = False
 
-    # In a slot, so that `vars(config)` is the settings alone.
-    __slots__ = ("__dict__", "_defaults")
-
     def __init__(self, cfg: Mapping[str, Any] | BeatsConfig | None = None) -> None:
-        self._defaults = {
-            name: value for name, value in vars(BeatsConfig).items() if name[0] != "_" and not callable(value)
-        }
-        vars(self).update(self._defaults)
         if cfg is not None:
             self.update(cfg)
 
     def update(self, cfg: Mapping[str, Any] | BeatsConfig) -> None:
-        """Take a mapping's entries, or those of a config that were given to it or changed since."""
-        if type(cfg).__name__.lower() == "beatsconfig" and not isinstance(cfg, BeatsConfig):
-            cfg = vars(cfg)  # ESPnet's or SpeechBrain's.
-        elif isinstance(cfg, BeatsConfig):
-            defaults = cfg._defaults
-            cfg = {
-                name: value
-                for name, value in vars(cfg).items()
-                if name not in defaults or defaults[name] != value
-            }
+        """Take a mapping's entries, or those that were set on a config: ours, ESPnet's or SpeechBrain's."""
+        if isinstance(cfg, BeatsConfig) or type(cfg).__name__.lower() == "beatsconfig":
+            cfg = vars(cfg)
         if not isinstance(cfg, Mapping):
             raise InputError(f"beats_config is a {type(cfg).__name__}; expected a dict or a BeatsConfig")
         vars(self).update(cfg)
-        self._defaults = {name: value for name, value in self._defaults.items() if name not in cfg}
 
     def __repr__(self) -> str:
         return f"BeatsConfig({vars(self)})"

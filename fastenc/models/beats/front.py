@@ -1,6 +1,7 @@
 """From waveforms or filterbanks to the Transformer's input."""
 
 import math
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,8 +15,10 @@ from fastenc.models.beats.plan import Patches, Plan, Tokens
 from fastenc.precision import norm_dtype, wide
 
 
-def _weights_dtype(model: nn.Module) -> torch.dtype:
-    return next(weight.dtype for weight in model.parameters() if weight.is_floating_point())
+def _weights_dtype(model: Any) -> torch.dtype:
+    # By name first, since DataParallel's replicas list no parameters.
+    weights = chain([getattr(model.patch_embedding, "weight", None)], model.parameters())
+    return next((w.dtype for w in weights if isinstance(w, Tensor) and w.is_floating_point()), torch.float32)
 
 
 def filterbank(model: Any, x: Tensor, heard: Tensor, frames: Layout) -> Tensor:
@@ -57,4 +60,4 @@ def embed(model: Any, x: Tensor, plan: Plan, patches: Patches, tokens: Tokens) -
         layer = children.linear_of(model.post_extract_proj)
         y = tokens.call(model.post_extract_proj, y) if layer is None else ops.linear(y, layer)
     rate = children.dropout_of(model.dropout_input)
-    return tokens.call(model.dropout_input, y) if rate is None else F.dropout(y, rate) if rate else y
+    return tokens.call(model.dropout_input, y) if rate is None else F.dropout(y, rate)

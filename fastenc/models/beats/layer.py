@@ -57,11 +57,11 @@ class TransformerSentenceEncoderLayer(nn.Module):
         y, weights, pos_bias = self.self_attn(
             query=y, key=y, value=y, need_weights=need_weights, position_bias=pos_bias, **masks
         )
-        x = self.dropout1(y).add(x, alpha=self.deep_norm_alpha)
+        x = x * self.deep_norm_alpha + self.dropout1(y)
         x = x if before else self.self_attn_layer_norm(x)
         y = self.fc1(self.final_layer_norm(x) if before else x)
         y = y if self.activation_name == "glu" else ACTIVATIONS[self.activation_name](y)
-        x = self.dropout3(self.fc2(self.dropout2(y))).add(x, alpha=self.deep_norm_alpha)
+        x = x * self.deep_norm_alpha + self.dropout3(self.fc2(self.dropout2(y)))
         return x if before else self.final_layer_norm(x), weights, pos_bias
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fastenc import ops
 from fastenc.layout import Layout
 from fastenc.models import children
-from fastenc.reference.position_conv import normalised
+from fastenc.reference.position_conv import tap_scales
 
 # PyTorch's newer weight norm, which SpeechBrain uses, saves under other names.
 _RENAMED = {"parametrizations.weight.original0": "weight_g", "parametrizations.weight.original1": "weight_v"}
@@ -28,7 +28,7 @@ class WeightNormConv1d(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        return normalised(self.weight_v, self.weight_g).to(self.weight_v.dtype)
+        return (self.weight_v * tap_scales(self.weight_v, self.weight_g)).to(self.weight_v.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.conv1d(x, self.weight, self.bias, padding=self.weight_v.shape[2] // 2, groups=self.groups)

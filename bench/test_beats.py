@@ -122,7 +122,7 @@ def test_beats_ragged(race, models, precision):
 
 @pytest.mark.parametrize(("clips", "seconds"), [(CLIPS, 10), (1, 120 if GPU else 30)])
 def test_relative_attention(race, request, models, clips, seconds):
-    """The upstream is SDPA with a materialised bias. Its ungated part is made once, as all layers share it."""
+    """The upstream is SDPA with a materialised bias. Layers share the ungated part, so it is made once."""
     attention, length = models[0].encoder.layers[0].self_attn, tokens_in(seconds * kaldi.SAMPLE_RATE)
     qkv = noise(clips * length, 3 * WIDTH)
     qkv = qkv.to(compute_dtype(qkv))

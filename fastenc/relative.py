@@ -47,7 +47,7 @@ def buckets(count: int, max_distance: int) -> Tensor:
 
 
 def reversed_bias(table: Tensor, length: int) -> Tensor:
-    """(heads, queries, keys) with the queries in reverse order, which makes it a view of 2 · length values."""
+    """(heads, queries, keys) with the queries reversed, which makes it a view of 2 · length values."""
     reach = table.shape[2] // 2
     offset = torch.arange(1 - length, length, device=table.device).clamp(-reach, reach - 1)
     return table[:, 0].index_select(1, offset + reach).unfold(1, length, 1)

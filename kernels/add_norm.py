@@ -1,4 +1,4 @@
-"""total = scale · residual + y; operand = LayerNorm(total); stream = total if the norm comes `before`, else operand.
+"""total = scale · residual + y; operand = LayerNorm(total); stream = total if `before`, else operand.
 
 y, residual, stream, operand: (rows, D). Deep-norm is a scale above 1. Under autocast the stream is fp32, and
 the operand is its 16-bit copy for the next product. Where the two are the same, one is written.

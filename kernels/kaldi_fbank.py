@@ -2,9 +2,10 @@
 
 waveforms: (items, any), read as silence from `samples[item]` on; out: (frames, 128), always in fp32.
 
-A program owns a tile of one clip's frames, and reads them straight from the waveform. The transform is a product
-with a windowed basis: more arithmetic than an FFT, but on tensor cores, and no frame or spectrum is ever stored.
-Each chunk of bins goes through the mel filters as soon as it is complete. The dots are always split-precision.
+A program owns a tile of one clip's frames, and reads them straight from the waveform. The transform is a
+product with a windowed basis: more arithmetic than an FFT, but on tensor cores, and no frame or spectrum is
+ever stored. Each chunk of bins goes through the mel filters as soon as it is complete. The dots are always
+split-precision.
 """
 
 import torch

@@ -2,8 +2,9 @@
 
 x, out: (rows, D); W₁: (H, D), or (2H, D) for "glu", whose second half gates its first; W₂: (D, H).
 
-Both products are large, so they are `linear`'s. cuBLAS has an epilogue for ReLU, but only the tanh form of GELU.
-The other activations are one pass between the products, in which a program owns a run of one row's units.
+Both products are large, so they are `linear`'s. cuBLAS has an epilogue for ReLU, but only the tanh form of
+GELU. The other activations are one pass between the products, in which a program owns a run of one row's
+units.
 """
 
 import triton

@@ -1,4 +1,4 @@
-"""out = LayerNorm(patch @ W.T + b), for the square patches of a spectrogram. The bias and the norm are optional.
+"""out = LayerNorm(patch @ W.T + b), for a spectrogram's square patches. The bias and the norm are optional.
 
 frames: (P · strips, mels); W: (D, 1, P, P); out: (strips · (mels // P), D), by time and then by frequency.
 

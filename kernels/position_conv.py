@@ -1,12 +1,13 @@
 """out[t] = gelu(b + Σ_j W[:, :, j] @ x[t + j − taps // 2]), grouped, with zeros beyond each item's ends.
 
-x, out: (rows, groups · K); W: (groups · K, K, taps), which is `direction` with each tap scaled to its `magnitude`.
+x, out: (rows, groups · K); W: (groups · K, K, taps), which is `direction` with each tap scaled to its
+`magnitude`.
 
 Two small launches normalise the live weight and put it in the order (channel, tap, K). Taps and inputs then
-form one axis, so 48 inputs fill a dot's depth. A group's 48 outputs would not fill its width, and each tap would
-read the same frames again. So a row of the product stands for PHASES neighbouring frames, and its columns are
-(phase, output): phase p reads the same weight p taps later. A program owns one tile of that product, for one
-item and group.
+form one axis, so 48 inputs fill a dot's depth. A group's 48 outputs would not fill its width, and each tap
+would read the same frames again. So a row of the product stands for PHASES neighbouring frames, and its
+columns are (phase, output): phase p reads the same weight p taps later. A program owns one tile of that
+product, for one item and group.
 """
 
 import torch

@@ -1,11 +1,12 @@
 """out = softmax(q @ k.T / √d + gate[i] · table[j − i]) @ v, per item and head, over the keys not `hidden`.
 
-qkv: (rows, 3 · heads · d); out: (rows, heads · d); hidden: (rows,); table: see `fastenc.relative`. The gate is
-computed from the query, or given as (rows, heads). The table, the gate and `hidden` are optional.
+qkv: (rows, 3 · heads · d); out: (rows, heads · d); hidden: (rows,); table: see `fastenc.relative`. The gate
+is computed from the query, or given as (rows, heads). The table, the gate and `hidden` are optional.
 
-A program owns a tile of one item's queries in one head, and walks through the keys under an online softmax, so
-nothing of size T × T exists. Near the diagonal, a tile's bias is an aligned block of the table, pipelined like the
-keys. Farther out it is one number per query, and those tiles read no table. Neighbouring programs share their keys.
+A program owns a tile of one item's queries in one head, and walks through the keys under an online softmax,
+so nothing of size T × T exists. Near the diagonal, a tile's bias is an aligned block of the table, pipelined
+like the keys. Farther out it is one number per query, and those tiles read no table. Neighbouring programs
+share their keys.
 """
 
 import triton
@@ -49,7 +50,7 @@ def _walk(
     PRECISION: tl.constexpr,
     BN: tl.constexpr,
 ) -> tl.tuple:
-    """Take in the keys from `begin` to `end`. The bias is `gain`, times the table's rows if they are given."""
+    """Take in key tiles `begin` to `end`. The bias is `gain`, times the table's rows if they are given."""
     peak, mass, total = state
     n, d = tl.arange(0, BN), tl.arange(0, q.shape[1])
     for tile in range(begin, end):

@@ -12,7 +12,7 @@ _FLOOR, _RANGE_DB = 1e-10, 80.0
 
 
 def _filters(mels: int) -> Tensor:
-    """(bins, mels) triangles. Both sides of each are as wide as the step up to its centre, as in SpeechBrain."""
+    """(bins, mels) triangles. Both sides are as wide as the step up to the centre, as in SpeechBrain."""
     top = 2595 * math.log10(1 + SAMPLE_RATE / 2 / 700)
     edges = 700 * (10 ** (torch.linspace(0, top, mels + 2) / 2595) - 1)
     bins = torch.linspace(0, SAMPLE_RATE / 2, WINDOW // 2 + 1)

@@ -1,4 +1,4 @@
-"""total = scale · residual + y, and its LayerNorm, as the residual stream and as the next product's operand."""
+"""total = scale · residual + y, and its LayerNorm, as the residual stream and the next operand."""
 
 import torch
 from torch import Tensor

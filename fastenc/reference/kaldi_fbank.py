@@ -1,4 +1,4 @@
-"""out = (log(mel(|FFT(window · preemphasis(frame − its mean))|²)) − mean) / (2 · std), for each clip's frames."""
+"""out = (log(mel(|FFT(window · preemphasis(frame − its mean))|²)) − mean) / (2 · std)."""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,4 @@
-"""out = LayerNorm(patch @ W.T + b), for the square patches of a spectrogram, by time and then by frequency."""
+"""out = LayerNorm(patch @ W.T + b), for a spectrogram's square patches, by time and then by frequency."""
 
 import torch
 from torch import Tensor

@@ -50,10 +50,10 @@ class _Statistic:
 
 
 class BeatsEncoder(nn.Module):
-    """BEATs (Chen et al., 2022), with ESPnet's arguments and checkpoint keys. It takes 16 kHz audio in [−1, 1].
+    """BEATs (Chen et al., 2022), with ESPnet's arguments and checkpoint keys.
 
-    `beats_config` overrides the checkpoint's settings. `max_layer=k` gives the output of k layers. `input_size`
-    is accepted and unused, as upstream.
+    It takes 16 kHz audio in [−1, 1]. `beats_config` overrides the checkpoint's settings. `max_layer=k` gives
+    the output of k layers. `input_size` is accepted and unused, as upstream.
     """
 
     fbank_mean, fbank_std = _Statistic(), _Statistic()
@@ -100,10 +100,8 @@ class BeatsEncoder(nn.Module):
         self.post_extract_proj = None if self.embed == width else nn.Linear(self.embed, width)
         side = self.input_patch_size
         self.patch_embedding = nn.Conv2d(1, self.embed, side, side, bias=config.conv_bias)
-        for layer in filter(None, (self.post_extract_proj, self.patch_embedding)):
-            nn.init.xavier_normal_(layer.weight)
-            if layer.bias is not None:
-                nn.init.zeros_(layer.bias)
+        _initialise(self.post_extract_proj)
+        _initialise(self.patch_embedding)
         self.dropout_input = nn.Dropout(config.dropout_input)
         self.encoder = TransformerEncoder(config)
         self.layer_norm = nn.LayerNorm(self.embed)
@@ -133,7 +131,7 @@ class BeatsEncoder(nn.Module):
     def forward(
         self, xs_pad: Tensor, ilens: Tensor, prev_states: Any = None, waveform_input: bool = True
     ) -> tuple[Tensor, Tensor, None]:
-        """(batch, samples) or (batch, frames, mels) and each item's length, to (batch, tokens, width) and theirs."""
+        """(batch, samples) or (batch, frames, mels) and lengths, to (batch, tokens, width) and theirs."""
         x = self._checked("xs_pad", xs_pad, waveform_input)
         lengths = check_lengths("ilens", ilens, x)
         if readable(lengths):
@@ -177,7 +175,7 @@ class BeatsEncoder(nn.Module):
         return filterbank(self, x, heard, frames).unflatten(0, (items, -1))
 
     def forward_padding_mask(self, features: Tensor, padding_mask: Tensor) -> Tensor:
-        """Shorten a (batch, time) mask to the length of `features`. A step is padding if any of its share is."""
+        """Shorten a (batch, time) mask to the length of `features`. A partly padded step is padding."""
         check_shape("features", features, "batch", "time", "width")
         check_shape("padding_mask", padding_mask, len(features), "time")
         steps, length = features.shape[1], padding_mask.shape[1]
@@ -243,7 +241,7 @@ class BeatsEncoder(nn.Module):
                 y = apply(module, y, padding, alone)
         return y, counts, padding
 
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         # A partial load, such as an adapter's, says nothing about where the backbone came from.
         if prefix + ANCHOR in state_dict:
             for name in _MARKERS:
@@ -253,6 +251,13 @@ class BeatsEncoder(nn.Module):
                     self.add_module(name, marker := nn.Module())
                     marker.register_buffer("weight", next(self.parameters()).new_ones(weight.shape))
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def _initialise(layer: nn.Linear | nn.Conv2d | None) -> None:
+    if layer is not None:
+        nn.init.xavier_normal_(layer.weight)
+        if layer.bias is not None:
+            nn.init.zeros_(layer.bias)
 
 
 def _beyond(counts: Tensor, width: int) -> Tensor:

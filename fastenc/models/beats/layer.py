@@ -109,10 +109,6 @@ def _weights_of(layer: Any, width: int) -> _Weights | None:
     return None if any(part is None for part in parts) else _Weights._make((*parts, gate))
 
 
-def dropped(x: Tensor, rate: float) -> Tensor:
-    return F.dropout(x, rate) if rate else x
-
-
 def _call(layer: nn.Module, x: Tensor, tokens: Tokens, table: Tensor | None) -> Tensor:
     # Another library's attention would misread our table, and makes its own bias when given none.
     ours = isinstance(getattr(layer, "self_attn", None), MultiheadAttention)
@@ -128,7 +124,7 @@ def _call(layer: nn.Module, x: Tensor, tokens: Tokens, table: Tensor | None) -> 
 def run_layer(
     layer: Any, x: Tensor, operand: Tensor, tokens: Tokens, table: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """The layer on the residual stream `x`. An `operand` is the same values, perhaps rounded for a product."""
+    """The layer on the residual stream `x`. An `operand` is the same, perhaps rounded for a product."""
     w = _weights_of(layer, x.shape[1])
     if w is None:
         x = _call(layer, x, tokens, table)
@@ -138,6 +134,6 @@ def run_layer(
         operand = ops.layer_norm(x, w.norm1, dtype=compute_dtype(x))
     y = ops.qkv(operand, None, w.query, w.key, w.value)
     y = ops.linear(ops.relative_attention(y, *tokens, table, w.gate, heads, w.attention_dropout), w.out)
-    x, operand = ops.add_norm(dropped(y, w.dropout1), x, scale, w.norm2 if before else w.norm1, before)
+    x, operand = ops.add_norm(F.dropout(y, w.dropout1), x, scale, w.norm2 if before else w.norm1, before)
     y = ops.mlp(operand, w.expand, w.contract, layer.activation_name, w.dropout2)
-    return ops.add_norm(dropped(y, w.dropout3), x, scale, None if before else w.norm2, before)
+    return ops.add_norm(F.dropout(y, w.dropout3), x, scale, None if before else w.norm2, before)

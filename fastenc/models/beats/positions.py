@@ -16,7 +16,7 @@ _RENAMED = {"parametrizations.weight.original0": "weight_g", "parametrizations.w
 
 
 class WeightNormConv1d(nn.Module):
-    """A grouped convolution whose taps each have a learned magnitude. PyTorch's own cannot be copied or pickled."""
+    """A convolution with a learned magnitude per tap. `nn.utils.weight_norm` would break `deepcopy`."""
 
     def __init__(self, width: int, taps: int, groups: int) -> None:
         super().__init__()
@@ -33,7 +33,7 @@ class WeightNormConv1d(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return F.conv1d(x, self.weight, self.bias, padding=self.weight_v.shape[2] // 2, groups=self.groups)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         for theirs, ours in _RENAMED.items():
             if prefix + theirs in state_dict:
                 state_dict[prefix + ours] = state_dict.pop(prefix + theirs)

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastenc import ops
 from fastenc.models import children
 from fastenc.models.beats.attention import MultiheadAttention
 from fastenc.models.beats.config import BeatsConfig
-from fastenc.models.beats.layer import TransformerSentenceEncoderLayer, dropped, run_layer
+from fastenc.models.beats.layer import TransformerSentenceEncoderLayer, run_layer
 from fastenc.models.beats.plan import Tokens
 from fastenc.models.beats.positions import make_position_conv, run_position_conv
 from fastenc.precision import compute_dtype, norm_dtype
@@ -43,7 +44,7 @@ class TransformerEncoder(nn.Module):
         self, x: Tensor, padding_mask: Tensor | None = None, layer: int | None = None
     ) -> tuple[Tensor, Results]:
         """Upstream's call on (batch, time, width). With `layer`, it also lists every state up to that one."""
-        tokens = children.handed(self) or Tokens.of_batch(*x.shape[:2], padding_mask, x.device)
+        tokens = children.handed(self) or Tokens.of_batch(len(x), x.shape[1], padding_mask, x.device)
         rows = tokens.layout.unpad(x)
         if layer is None:
             return tokens.batch(_last(self, rows, tokens, None)), []
@@ -68,7 +69,7 @@ class _ScaleGradient(torch.autograd.Function):
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient * ctx.ratio, None
 
 
@@ -80,7 +81,7 @@ def _enter(stack: TransformerEncoder, x: Tensor, tokens: Tokens) -> tuple[Tensor
     if norm is None and not stack.layer_norm_first:
         x = operand = tokens.call(stack.layer_norm, x)
     if stack.training and stack.dropout:
-        x = operand = dropped(x, stack.dropout)
+        x = operand = F.dropout(x, stack.dropout)
     return x, operand
 
 

@@ -43,6 +43,12 @@ def test_position_conv(device, dtype, packed, lengths, taps):
     check(ops.position_conv, x, layout, *args, dtype=dtype, device=device, rows=layout.inside)
 
 
+def test_position_conv_in_a_group_of_the_published_size(fused):
+    x, layout = items([40], 48, True)
+    args = torch.randn(48, 48, 20), torch.rand(1, 1, 20) + 0.5, torch.randn(48)
+    check(ops.position_conv, x, layout, *args, dtype=torch.float32, device=fused)
+
+
 @pytest.mark.parametrize("form", [position_conv.direct, position_conv.unfolded, position_conv.spectral])
 @pytest.mark.parametrize(("length", "taps"), [(50, 16), (48, 16), (31, 7), (3, 16), (2, 7), (5, 1)])
 def test_every_form_of_the_convolution_equals_pytorchs(form, length, taps):

@@ -31,8 +31,9 @@ def make_adapter(path: str | os.PathLike[str], width: int) -> nn.Module:
         config = library.Wav2Vec2ConformerConfig(**json.loads(Path(path).read_bytes()))
         adapter = library.Wav2Vec2ConformerEncoder(config) if config.hidden_size == width else None
     except Exception as error:  # transformers reports bad settings under types of its own.
+        cause = f"unknown name {error}" if isinstance(error, KeyError) else error
         raise InputError(
-            f"adapter_config {path}: {error}; expected a Wav2Vec2ConformerConfig as JSON"
+            f"adapter_config {path}: {cause}; expected a Wav2Vec2ConformerConfig as JSON"
         ) from error
     if adapter is None:
         raise InputError(f"adapter_config {path} has hidden_size {config.hidden_size!r}; expected {width}")

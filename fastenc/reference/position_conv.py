@@ -21,8 +21,10 @@ _SPECTRAL_ROWS_PER_TAP = 2
 def tap_scales(direction: Tensor, magnitude: Tensor) -> Tensor:
     """(taps,): what turns `direction` into the weight."""
     parts = direction.split(host.slab(direction, len(direction), 8 * direction[0].numel()))
-    squares = torch.stack([part.to(wide(part.dtype)).square().sum((0, 1)) for part in parts]).sum(0)
-    return magnitude.flatten() * squares.rsqrt()
+    squares = torch.zeros_like(parts[0], dtype=wide(direction.dtype))
+    for part in parts:
+        squares[: len(part)].addcmul_(part, part)
+    return magnitude.flatten() * squares.sum((0, 1)).rsqrt()
 
 
 def direct(batch: Tensor, direction: Tensor, scales: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def autocasting(x: Tensor) -> bool:
-    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return torch._C._is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
@@ -18,6 +18,11 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 def norm_dtype(x: Tensor) -> torch.dtype:
     """The dtype that LayerNorm would return: CUDA's autocast widens it, and the CPU's does not."""
     return wide(x.dtype) if x.is_cuda and autocasting(x) else x.dtype
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)`, which takes microseconds even when there is nothing to do."""
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

@@ -1,6 +1,6 @@
-"""A learned filterbank: out[b, c, t] = relu(Σ_k W[c, k] · x[b, t · stride + k]).
+"""A learned filterbank: out[b, c, t] = relu(Σ_k W[c, 0, k] · x[b, t · stride + k]).
 
-x: (batch, samples); W: (C, K); out: (batch, C, frames).
+x: (batch, samples); W: (C, 1, K); out: (batch, C, frames).
 
 The output is C / stride times the input, so writing it is the whole cost. A program owns a stretch of one clip
 for all channels: it gathers its frames once and keeps them on the chip, while each store is a long run in time.
@@ -44,7 +44,7 @@ def _encode_waveform(
 
 
 def encode_waveform(x: Tensor, weight: Tensor, stride: int) -> Tensor:
-    channels, size = weight.shape
+    channels, _, size = weight.shape
     frames, side = (x.shape[1] - size) // stride + 1, tile_side(size)
     out = x.new_empty(len(x), channels, frames)
     stretch = min(128, 16384 // (side * x.element_size()))

@@ -32,9 +32,9 @@ def choose_tile(x: Tensor, items: int, rows: int, width: int, depth: int, widest
     # Before Hopper, both operands pass through registers, which a 256-wide tile would overflow.
     widest = min(widest, 256 if target.arch == 90 else 128, max(64, tile_side(width)))
     for tile in _TILES[itemsize]:
-        if tile.n <= widest and tile.m <= max(64, tile_side(rows)):
-            if items * cdiv(rows, tile.m) * cdiv(width, tile.n) >= target.processors:
-                break
+        fits = tile.n <= widest and tile.m <= max(64, tile_side(rows))
+        if fits and items * cdiv(rows, tile.m) * cdiv(width, tile.n) >= target.processors:
+            break
     return fit(tile._replace(k=min(tile.k, tile_side(depth))), itemsize, target)
 
 

@@ -44,11 +44,12 @@ def ordinary(tensor: object) -> bool:
 
 
 def _affine(module: nn.Module, shape: tuple[int, ...] | None) -> tuple[Tensor, Tensor] | None:
-    weight, bias = module.weight, module.bias
-    if not (ordinary(weight) and ordinary(bias)):
-        return None
-    assert isinstance(weight, Tensor) and isinstance(bias, Tensor)  # noqa: PT018
-    return (weight.contiguous(), bias.contiguous()) if shape is None or weight.shape == shape else None
+    # Attribute access on a module is slow. DataParallel's replicas keep their tensors as plain attributes.
+    found: Any = module._parameters if "weight" in module._parameters else vars(module)
+    weight, bias = found.get("weight"), found.get("bias")
+    if ordinary(weight) and ordinary(bias) and (shape is None or weight.shape == shape):
+        return weight.contiguous(), bias.contiguous()
+    return None
 
 
 def linear_of(module: object, shape: tuple[int, int] | None = None) -> Dense | None:

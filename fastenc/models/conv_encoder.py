@@ -25,10 +25,14 @@ class ConvEncoder(nn.Module):
     def forward(self, input: Tensor, ilens: Tensor | int, fs: int | None = None) -> tuple[Tensor, Tensor]:
         """(batch, samples) to (batch, frames, channel) and each item's frames. `fs` is unused, as upstream."""
         check_shape("input", input, "batch", "samples")
-        given = torch.as_tensor(ilens)
-        lengths = check_lengths("ilens", given if given.dim() else given.expand(len(input)), input)
-        counts = ((lengths - self.kernel_size) // self.stride + 1).clamp(min=0)
-        counts = transfer.upload(counts, given.device) if counts.is_cpu else counts
+        given = ilens if isinstance(ilens, Tensor) else torch.as_tensor(ilens)
+        lengths = check_lengths("ilens", given if given.dim() else given.expand(input.shape[0]), input)
+        counts = lengths.sub_(self.kernel_size - self.stride).floor_divide_(self.stride).clamp_min_(0)
+        counts = (
+            transfer.upload(counts, given.device)
+            if counts.device != given.device and counts.is_cpu
+            else counts
+        )
         return self._encode(input, self.stride), counts if given.dim() else counts[0]
 
     def forward_streaming(self, input: Tensor) -> Tensor:
@@ -53,11 +57,11 @@ class ConvEncoder(nn.Module):
         if not children.stock(conv, nn.Conv1d) or conv.bias is not None or not children.ordinary(conv.weight):
             return None
         geometry = conv.in_channels, conv.kernel_size, conv.stride, conv.padding, conv.dilation
-        return conv.weight[:, 0] if geometry == (1, (self.kernel_size,), (self.stride,), (0,), (1,)) else None
+        return conv.weight if geometry == (1, (self.kernel_size,), (self.stride,), (0,), (1,)) else None
 
     def _encode(self, x: Tensor, hop: int) -> Tensor:
         check_matches_weights("input", x, self)
-        if x.shape[1] < self.kernel_size or not len(x):
+        if x.shape[1] < self.kernel_size or not x.shape[0]:
             frames = max(0, (x.shape[1] - self.kernel_size) // hop + 1)
             return x.new_zeros(len(x), self.output_dim, frames, dtype=compute_dtype(x)).mT
         if (filters := self._filters()) is not None:

@@ -5,14 +5,14 @@ from torch import Tensor
 from fastenc.layout import Layout
 from fastenc.ops.dispatch import run
 from fastenc.parameters import BatchNorm, Dense
-from fastenc.precision import compute_dtype
+from fastenc.precision import cast, compute_dtype
 from fastenc.reference.conv1d import conv1d as _conv1d
 from fastenc.reference.linear import linear as _linear
 
 
 def operand(x: Tensor) -> Tensor:
     """Rows in the compute dtype, each contiguous."""
-    x = x.to(compute_dtype(x))
+    x = cast(x, compute_dtype(x))
     return x if x.stride(1) == 1 and x.stride(0) >= x.shape[1] else x.contiguous()
 
 

@@ -4,13 +4,13 @@ Products run in autocast's dtype, while the residual stream keeps its own, as it
 """
 
 import math
-from functools import cache
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from fastenc.blocks import Blocks, Spans
+from fastenc.constants import constant
 from fastenc.ops.dense import operand
 from fastenc.ops.dispatch import over, run, with_dropout
 from fastenc.parameters import Dense, LayerNorm
@@ -26,17 +26,13 @@ from fastenc.reference.qkv import qkv as _qkv
 from fastenc.reference.subsample import subsample as _subsample
 
 
-def _make_frequencies(width: int, device: torch.device) -> Tensor:
-    # On the CPU, as upstream: a GPU's exp differs in the last bit, which late positions multiply.
-    exponents = torch.arange(0, width, 2, dtype=torch.float32, device="cpu")
-    return (exponents * -(math.log(10000.0) / width)).exp().to(device)
-
-
-_kept_frequencies = cache(_make_frequencies)
+def _make_frequencies(width: int) -> Tensor:
+    return (torch.arange(0, width, 2, dtype=torch.float32) * -(math.log(10000.0) / width)).exp()
 
 
 def _frequencies(x: Tensor) -> Tensor:
-    return (_make_frequencies if torch.compiler.is_compiling() else _kept_frequencies)(x.shape[1], x.device)
+    # From the CPU, as upstream's: a GPU's exp differs in the last bit, which late positions multiply.
+    return constant(_make_frequencies, x.device, x.shape[1])
 
 
 def subsample(

@@ -8,6 +8,6 @@ from fastenc.reference.encode_waveform import encode_waveform as _encode_wavefor
 
 
 def encode_waveform(x: Tensor, weight: Tensor, stride: int) -> Tensor:
-    """(batch, samples) to (batch, channels, frames) through (channels, size) filters and a ReLU."""
+    """(batch, samples) to (batch, channels, frames) through (channels, 1, size) filters and a ReLU."""
     args = operand(x), weight.contiguous(), stride
-    return run(_encode_waveform, *args, limits=lambda k: over("the kernel size", weight.shape[1], k.MAX_SIZE))
+    return run(_encode_waveform, *args, limits=lambda k: over("the kernel size", weight.shape[2], k.MAX_SIZE))

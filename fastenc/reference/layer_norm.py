@@ -1,12 +1,11 @@
 """out[r] = relu(LayerNorm(x[rows[r]])), and zeros where rows[r] is negative. Each part is optional."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fastenc.layout import take
 from fastenc.parameters import LayerNorm
-from fastenc.precision import wide
+from fastenc.precision import cast, wide
 
 
 def layer_norm(
@@ -17,5 +16,5 @@ def layer_norm(
         if x.dtype != norm.weight.dtype and not (x.is_cpu and norm.weight.dtype == wide(x.dtype)):
             x = x.to(wide(x.dtype))
             norm = LayerNorm(norm.weight.to(x.dtype), norm.bias.to(x.dtype), norm.eps)
-        x = F.layer_norm(x, x.shape[1:], *norm)
-    return take(x.relu() if relu else x, rows).to(dtype)
+        x = torch.layer_norm(x, x.shape[1:], *norm)
+    return cast(take(x.relu() if relu else x, rows), dtype)

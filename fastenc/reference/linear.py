@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastenc.parameters import Dense
-from fastenc.precision import allows_tf32
+from fastenc.precision import allows_tf32, cast
 from fastenc.reference import host
 
 Route = Callable[[Tensor, Tensor, Tensor, bool], Tensor]
+_MANY_ROWS = 512
 
 
 def blas(x: Tensor, weight: Tensor, bias: Tensor, relu: bool) -> Tensor:
@@ -56,6 +57,19 @@ def cudnn(x: Tensor, weight: Tensor, bias: Tensor, relu: bool) -> Tensor:
     return y.relu() if relu else y
 
 
+def splits_by_thread(x: Tensor, weight: Tensor) -> bool:
+    """Whether MKL would spend much of a product on packing the weight, and the threads can share that."""
+    if (
+        host.VECTORS != "AVX2"
+        or x.dtype != torch.float32
+        or x.shape[0] >= _MANY_ROWS
+        or weight.numel() < 1 << 18
+    ):
+        return False
+    threads = torch.get_num_threads()
+    return threads > 1 and weight.shape[0] % (64 * threads) == 0
+
+
 def _route(x: Tensor, weight: Tensor, bias: Tensor, convolution: bool) -> Route:
     if x.is_cuda and x.dtype == torch.float32 and allows_tf32(convolution) != allows_tf32(False):
         return cudnn
@@ -67,26 +81,27 @@ def _route(x: Tensor, weight: Tensor, bias: Tensor, convolution: bool) -> Route:
         return blas
     if host.VECTORS == "AVX512":  # MKL leaves these unused on AMD's processors.
         return onednn
-    if host.VECTORS == "AVX2" and x.dtype == torch.float32:
-        # Fusing bias and ReLU pays in shallow products, once enough rows share the reordering of the weight.
-        if len(x) >= 512 and weight.shape[1] <= 512:
-            return onednn_convolution
-        threads = torch.get_num_threads()
-        if len(x) < 512 and threads > 1 and len(weight) % (64 * threads) == 0 and weight.numel() >= 1 << 16:
-            return blas_by_thread
-    return blas
+    # Fusing bias and ReLU pays in shallow products, once enough rows share the reordering of the weight.
+    if (
+        host.VECTORS == "AVX2"
+        and x.dtype == torch.float32
+        and x.shape[0] >= _MANY_ROWS
+        and weight.shape[1] <= 512
+    ):
+        return onednn_convolution
+    return blas_by_thread if splits_by_thread(x, weight) else blas
 
 
 def linear(
     x: Tensor, layer: Dense, convolution: bool = False, relu: bool = False, residual: Tensor | None = None
 ) -> Tensor:
     dtype = (x if residual is None else residual).dtype
-    x = x.to(host.product_dtype(x))
+    x = cast(x, host.product_dtype(x))
     weight, bias = layer.to(x.dtype)
     y = _route(x, weight, bias, convolution)(x, weight, bias, relu)
     if residual is not None:
-        y = y + residual if relu else y.to(torch.promote_types(y.dtype, dtype)).add_(residual)
-    return y.to(dtype)
+        y = y + residual if relu else cast(y, torch.promote_types(y.dtype, dtype)).add_(residual)
+    return cast(y, dtype)
 
 
 def linear_gelu(x: Tensor, layer: Dense) -> Tensor:

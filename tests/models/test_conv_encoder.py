@@ -15,7 +15,7 @@ SIZES = {"channel": 16, "kernel_size": 32, "stride": 10}
 @pytest.mark.parametrize(("size", "stride"), [(20, 10), (2, 1), (3, 7), (130, 50)])
 def test_the_op(device, dtype, size, stride):
     x = torch.randn(2, 150 * stride + size)[:, 3:]
-    check(ops.encode_waveform, x, torch.randn(70, size), stride, dtype=dtype, device=device)
+    check(ops.encode_waveform, x, torch.randn(70, 1, size), stride, dtype=dtype, device=device)
 
 
 @pytest.mark.parametrize("sizes", [(256, 20, 10), (512, 16, 8), (128, 8, 4), (64, 2, 1)], ids=str)

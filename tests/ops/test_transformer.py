@@ -5,6 +5,8 @@ from fastenc import ops
 from fastenc.blocks import Geometry, Spans, cut
 from fastenc.layout import Layout
 from fastenc.models.contextual.embedding import SUBSAMPLERS, Embedding, subsampled
+from fastenc.reference import host
+from fastenc.reference.linear import splits_by_thread
 from tests.support.models import assert_near
 from tests.support.ops import check, dense, every_dtype, every_layout, items, layer_norm
 
@@ -117,3 +119,12 @@ def test_layer_norm(device, dtype, normed, gathers, relu):
 
     rows = torch.randint(-9, 37, (50,)) if gathers else None
     check(op, torch.randn(37, 70) + 5, layer_norm(70) if normed else None, rows, dtype=dtype, device=device)
+
+
+@torch.no_grad()
+def test_feed_forward_split_between_threads(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(host, "VECTORS", "AVX2")
+    args = torch.randn(5, 256), dense(1024, 256), dense(256, 1024), torch.randn(5, 256)
+    assert splits_by_thread(args[0], args[1].weight)
+    check(ops.feed_forward, *args, dtype=torch.float32, device=torch.device("cpu"))

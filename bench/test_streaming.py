@@ -99,5 +99,5 @@ def test_pool(race, precision, streams):
         lambda: [feed() for feed in feeds],
         flops=flops,
         compiles=False,
-        rounds=200 if streams == 1 else None,
+        rounds={1: 200, 1024: None if GPU else 2}.get(streams),
     )

@@ -3,6 +3,7 @@
 import copy
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -62,7 +63,8 @@ def _medians(calls: list[Callable[[], object]], device: torch.device) -> list[fl
 
 def _upstream_twin(subject: Subject, sizes: dict[str, object], ours: nn.Module) -> nn.Module | None:
     try:
-        theirs = original(subject.kind)(**sizes)
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            theirs = original(subject.kind)(**sizes)
     except ImportError:
         return None
     theirs.load_state_dict(theirs.state_dict() | ours.state_dict())  # ESPnet's BEATs has two constants more.

@@ -39,4 +39,4 @@ def assemble(
     size, hop, _ = blocks.geometry
     positions = blocks.number[:, None] * hop + torch.arange(size, device=frames.device)
     windows = add_positions(windows.flatten(0, 1), positions.flatten(), frequencies, scale).view_as(windows)
-    return stack_blocks(torch.where(real, windows, 0), contexts, blocks)
+    return stack_blocks(windows.mul_(real), contexts, blocks)

@@ -45,10 +45,11 @@ class StreamPool:
             )
         self.capacity, self.backlog, self._backend = capacity, backlog, settings.current.backend
         self._roster, self._stepping = Roster(capacity, backlog), threading.Lock()
-        # Room for two hops of every stream in one batch. A step that has more to do runs several.
-        self._batch_rows = max(backlog, 2 * capacity * encoder.hop_size * encoder.subsample)
+        # A step that has more to do runs several batches. A CPU is fastest on what its cache can hold.
+        hops = 64 if next(encoder.parameters()).is_cpu else 2 * capacity
+        self._batch_rows = hops * encoder.hop_size * encoder.subsample
         with torch.inference_mode(False):
-            self._engine = Engine(self._encoder, capacity, self._batch_rows)
+            self._engine = Engine(self._encoder, capacity, max(backlog, self._batch_rows))
         self._producers: set[torch.cuda.Stream] = set()
         self._note_producer()
 
@@ -153,7 +154,7 @@ class StreamPool:
     def _batches(self, work: list[Work]) -> Iterator[list[Work]]:
         first = rows = 0
         for index, item in enumerate(work):
-            if rows + item.rows > self._batch_rows:
+            if rows and rows + item.rows > self._batch_rows:
                 yield work[first:index]
                 first, rows = index, 0
             rows += item.rows

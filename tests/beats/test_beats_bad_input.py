@@ -80,3 +80,10 @@ def test_inputs_stay_untouched(training):
         before = [tensor.clone() for tensor in inputs]
         model(*inputs, waveform_input=waveform)[1].zero_()
         assert all(map(torch.equal, inputs, before))
+
+
+def test_an_overridden_front_end_is_not_silently_skipped():
+    model = BeatsEncoder(beats_config=NARROW)
+    model.preprocess = lambda source: source
+    with pytest.raises(InputError, match="preprocess is overridden"):
+        model(torch.zeros(1, 4000), torch.tensor([4000]))

@@ -160,9 +160,9 @@ class BeatsEncoder(nn.Module):
             elif lengths.min() < 0:  # No length describes this mask.
                 lengths, gaps = None, mask
         y, counts, padding = self._encode(x, lengths, gaps, max_layer)
-        return y, None if padding_mask is None else _beyond(
-            counts, y.shape[1]
-        ) if padding is None else padding
+        if padding_mask is None:
+            return y, None
+        return y, _beyond(counts, y.shape[1]) if padding is None else padding
 
     def preprocess(self, source: Tensor) -> Tensor:
         """(batch, samples) to the normalised filterbank, (batch, frames, 128), in fp32 at least."""
@@ -216,6 +216,10 @@ class BeatsEncoder(nn.Module):
                 raise InputError(f"max_layer is {depth}; expected {len(mix) - 1}, which layer_weights is for")
             depth = len(mix) - 1
         side, waveform = self.input_patch_size, x.dim() == 2
+        if waveform and getattr(self.preprocess, "__func__", None) is not BeatsEncoder.preprocess:
+            raise InputError(
+                "preprocess is overridden; expected its features as input, with waveform_input=False"
+            )
         patches = Patches(side, (kaldi.MELS if waveform else x.shape[2]) // side, waveform)
         step = None if self.downsample_conv is None else self._step()
         alone = children.ignores_padding(self) and gaps is None

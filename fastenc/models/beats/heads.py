@@ -20,9 +20,7 @@ def _transformers(model: str, argument: str) -> Any:
     try:
         return import_module(f"transformers.models.{model}.modeling_{model}")
     except ImportError as error:
-        raise ImportError(
-            f"{argument} needs the transformers package: pip install 'fastenc[adapter]'"
-        ) from error
+        raise ImportError(f"{argument} needs the transformers package: pip install transformers") from error
 
 
 def make_adapter(path: str | os.PathLike[str], width: int) -> nn.Module:

@@ -73,7 +73,10 @@ def _kaldi_fbank(
 
 
 def kaldi_fbank(waveforms: Tensor, samples: Tensor, frames: Layout, mean: float, std: float) -> Tensor:
-    out = waveforms.new_empty(frames.rows, kaldi.MELS, dtype=torch.float32)
+    # Training ops may follow, and their gradients multiply the padding by zero.
+    out = (waveforms.new_empty if frames.dense else waveforms.new_zeros)(
+        frames.rows, kaldi.MELS, dtype=torch.float32
+    )
     basis, filters = (constant(table, out.device) for table in (kaldi.basis, kaldi.filters))
     tiles = cdiv(frames.longest, _TILE.m)
     launch(

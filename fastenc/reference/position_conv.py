@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastenc.constants import constant
-from fastenc.layout import Layout
+from fastenc.layout import Layout, readable, take
 from fastenc.precision import wide
 from fastenc.reference import host
 
@@ -77,12 +77,29 @@ def spectral(batch: Tensor, direction: Tensor, scales: Tensor) -> Tensor:
     return torch.cat(outputs, 2)
 
 
+def _convolve(batch: Tensor, direction: Tensor, scales: Tensor) -> Tensor:
+    if batch.dtype != scales.dtype or not host.cpu_inference(batch, direction, scales):
+        return direct(batch, direction, scales)
+    many = batch.shape[:2].numel() >= _SPECTRAL_ROWS_PER_TAP * len(scales)
+    return (spectral if many else unfolded)(batch, direction.to(batch.dtype), scales)
+
+
+def _by_octave(x: Tensor, layout: Layout, direction: Tensor, scales: Tensor) -> Tensor:
+    """Batch items of like length, so that padding at most doubles the work. One sequence would mix their NaNs."""
+    octaves, y = layout.lengths.log2().ceil(), torch.empty_like(x)
+    for octave in octaves[layout.lengths > 0].unique():
+        lengths, starts = layout.lengths[octaves == octave], layout.starts[octaves == octave]
+        t = torch.arange(int(lengths.max()))
+        rows = torch.where(t < lengths[:, None], starts[:, None] + t, -1)
+        batch = take(x, rows.flatten()).unflatten(0, rows.shape)
+        y[rows[rows >= 0]] = _convolve(batch, direction, scales)[rows >= 0]
+    return y
+
+
 def position_conv(x: Tensor, layout: Layout, direction: Tensor, magnitude: Tensor, bias: Tensor) -> Tensor:
-    scales = tap_scales(direction, magnitude)
-    batch = layout.pad(x, layout.longest).to(host.product_dtype(x))
-    if batch.dtype == scales.dtype and host.cpu_inference(batch, direction, scales):
-        many = layout.items * layout.longest >= _SPECTRAL_ROWS_PER_TAP * len(scales)
-        y = (spectral if many else unfolded)(batch, direction.to(batch.dtype), scales)
+    scales, rows = tap_scales(direction, magnitude), x.to(host.product_dtype(x))
+    if readable(layout.lengths) and layout.items * layout.longest > 2 * layout.rows:
+        y = _by_octave(rows, layout, direction, scales)
     else:
-        y = direct(batch, direction, scales)
-    return F.gelu(layout.unpad(y) + bias).to(x.dtype)
+        y = layout.unpad(_convolve(layout.pad(rows, layout.longest), direction, scales))
+    return F.gelu(y + bias).to(x.dtype)

@@ -66,7 +66,7 @@ def test_constructor(arguments, message):
 def test_without_transformers_the_error_names_the_extra(monkeypatch, arguments):
     for model in "bart", "wav2vec2_conformer":
         monkeypatch.setitem(sys.modules, f"transformers.models.{model}.modeling_{model}", None)
-    with pytest.raises(ImportError, match=r"fastenc\[adapter\]"):
+    with pytest.raises(ImportError, match="pip install transformers"):
         BeatsEncoder(beats_config=NARROW, **arguments)
 
 

@@ -1,6 +1,7 @@
 """BEATs in eval mode, against ESPnet's and SpeechBrain's."""
 
 import json
+from importlib.resources import files
 
 import pytest
 import torch
@@ -11,12 +12,13 @@ from torch.utils._pytree import tree_leaves
 import fastenc
 from fastenc import BeatsEncoder, relative, transfer
 from fastenc.models.beats import plan
+from fastenc.pretrained.audio import read_audio
 from fastenc.reference import relative_attention
 from fastenc.testing.beats import BASE, NARROW, seeded_beats
 from fastenc.testing.contract import OP_TOLERANCE, relative_error, tf32
 from fastenc.testing.originals import original
 from tests.support.beats import clips, each_alone, narrow, pair
-from tests.support.models import assert_near
+from tests.support.models import assert_near, assert_replays
 
 PRE_NORM = {"deep_norm": False, "layer_norm_first": True}
 VARIANTS = {
@@ -230,3 +232,27 @@ def test_adapter_and_learned_positions(tmp_path, padding):
     path.write_text(json.dumps(sizes | {"hidden_size": 32}))
     with pytest.raises(fastenc.InputError, match="hidden_size 32; expected 24"):
         narrow(adapter_config=path)
+
+
+def test_speech(device):
+    speech = read_audio(files("fastenc.cli") / "speech.flac", 16000, 1.2)[None]
+    assert_equals_each_alone(*pair(device), speech, torch.tensor([speech.shape[1]]), device)
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_one_long_clip_among_short_ones(gradients):
+    with torch.set_grad_enabled(gradients):
+        assert_equals_each_alone(*pair(), *clips(3000, 48000, 6000, 3300, 9000, fill=torch.nan))
+
+
+def test_a_checkpoint_with_more_than_the_config_describes_is_refused(tmp_path):
+    torch.save(narrow().state_dict(), tmp_path / "bare.pt")
+    for less in {"encoder_layers": 1}, {"gru_rel_pos": False}:
+        with pytest.raises(fastenc.InputError, match="no place in the model"):
+            BeatsEncoder(beats_ckpt_path=tmp_path / "bare.pt", beats_config=NARROW | less)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_cuda_graph_follows_new_audio_and_lengths(fused):
+    static, fresh = ([part.to(fused) for part in clips(*lengths)] for lengths in ((8000, 3300), (5500, 8000)))
+    assert_replays(narrow(fused), static, fresh)

@@ -12,7 +12,7 @@ import fastenc
 from fastenc import transfer
 from fastenc.testing.contract import relative_error, tf32
 from fastenc.testing.originals import original
-from tests.support.models import SMALL, Ecapa, Transformer, assert_near, batch, pair, small
+from tests.support.models import SMALL, Ecapa, Transformer, assert_near, assert_replays, batch, pair, small
 
 encoders = pytest.mark.parametrize("kind", [Ecapa, Transformer, fastenc.ConvEncoder])
 BLOCKS = "TDNNBlock", "Res2NetBlock", "SEBlock", "AttentiveStatisticsPooling", "SERes2NetBlock", "Classifier"
@@ -210,12 +210,4 @@ def test_the_tables_of_a_captured_call_give_the_same_result(device, kind, change
 @encoders
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_cuda_graph_follows_new_inputs_and_lengths(fused, kind):
-    model, static, fresh = small(kind, fused), inputs(kind, fused, (70, 30)), inputs(kind, fused, (12, 70))
-    run(model, *static)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        y = run(model, *static)
-    for target, source in zip(static, fresh, strict=True):
-        target.copy_(source)
-    graph.replay()
-    assert_near(y, run(model, *fresh))
+    assert_replays(small(kind, fused), inputs(kind, fused, (70, 30)), inputs(kind, fused, (12, 70)))

@@ -77,3 +77,15 @@ def each_alone(model, x, lengths):
 def assert_near(actual, expected, tolerance=MODEL_TOLERANCE):
     assert actual.shape == expected.shape
     assert relative_error(actual, expected) <= tolerance
+
+
+def assert_replays(model, static, fresh):
+    """A CUDA graph recorded on the `static` inputs gives the eager result for `fresh` ones."""
+    model(*static)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        recorded = model(*static)
+    for target, source in zip(static, fresh, strict=True):
+        target.copy_(source)
+    graph.replay()
+    assert_near(*(y[0] if isinstance(y, tuple) else y for y in (recorded, model(*fresh))))

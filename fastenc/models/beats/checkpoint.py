@@ -14,6 +14,7 @@ _log = logging.getLogger(__name__)
 ANCHOR = "patch_embedding.weight"
 # What fine-tuning adds to a pre-trained model, and a checkpoint therefore may lack.
 _ADDED = ("layer_weights", "downsample_conv.", "conformer_adapter.", "cross_embed_positions.")
+_BACKBONE = ("encoder.", "patch_embedding.", "post_extract_proj.", "layer_norm.")
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -43,7 +44,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor], path: object) -> None:
-    """Every weight of the backbone must be there. Others, such as a classifier's, are left unused."""
+    """The backbone's weights must match exactly. Others, such as a classifier's, are left unused."""
     try:
         missing, unused = model.load_state_dict(weights, strict=False)
     except RuntimeError as error:
@@ -52,6 +53,11 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], path: object) 
         raise InputError(
             f"beats_ckpt_path {path} lacks {len(missing)} weights, such as {missing[0]}; "
             "expected every weight of the configured model"
+        )
+    if spare := [key for key in unused if key.startswith(_BACKBONE)]:
+        raise InputError(
+            f"beats_ckpt_path {path} has {len(spare)} weights with no place in the model, such as {spare[0]}; "
+            "expected beats_config to describe the checkpoint's model"
         )
     if unused := [key for key in unused if not key.startswith("predictor.")]:
         _log.warning(

@@ -59,5 +59,7 @@ def embed(model: Any, x: Tensor, plan: Plan, patches: Patches, tokens: Tokens) -
     if model.post_extract_proj is not None:
         layer = children.linear_of(model.post_extract_proj)
         y = tokens.call(model.post_extract_proj, y) if layer is None else ops.linear(y, layer)
+    else:  # The norm's output starts the residual stream, which CUDA's autocast keeps wide.
+        y = y.to(norm_dtype(y))
     rate = children.dropout_of(model.dropout_input)
     return tokens.call(model.dropout_input, y) if rate is None else F.dropout(y, rate)

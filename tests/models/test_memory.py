@@ -1,0 +1,24 @@
+"""Inference memory grows no faster than the audio."""
+
+import pytest
+import torch
+
+import fastenc
+from bench.harness import DEVICE
+from bench.memory import peak_megabytes
+from tests.support.models import Ecapa, Transformer, small
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [(Ecapa, {}), (Transformer, {}), (Transformer, {"block_size": 0}), (fastenc.ConvEncoder, {})],
+)
+@torch.no_grad()
+def test_ten_times_the_length_takes_at_most_ten_times_the_memory(kind, changes):
+    model, peaks = small(kind, DEVICE, **changes), []
+    for frames in 1000, 1000, 10000:  # The first call also allocates what later ones reuse.
+        x = torch.randn(1, frames, 20, device=DEVICE)
+        x = x.flatten(1) if kind is fastenc.ConvEncoder else x
+        lengths = None if kind is Ecapa else torch.tensor([x.shape[1]])
+        peaks.append(peak_megabytes(lambda x=x, lengths=lengths: model(x, lengths)))
+    assert 0 < peaks[2] <= 10.5 * peaks[1]

@@ -80,6 +80,7 @@ def qkv(
         *(x, norm, query.for_dot(dtype), key.for_dot(dtype), value.for_dot(dtype), out, rows),
         D=width,
         PRECISION=dot_precision(out.dtype, convolution=False),
+        maxnreg=255,  # Left to itself, ptxas spills a few bytes to fit one more program.
         **tile.options(),
     )
     return out

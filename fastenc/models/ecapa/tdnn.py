@@ -135,13 +135,13 @@ def finish(block: TDNNBlock, x: Frames, activated: bool) -> Frames:
         x = call_pointwise(block.activation, x)
     wrapper = block.norm
     if (norm := norm_of(wrapper, x.rows.shape[1])) is not None:
-        x = x._replace(pending=norm)
+        x = Frames(x.rows, x.clips, norm)
     elif (
         children.stock(wrapper, BatchNorm1d)
         and children.stock(wrapper.norm, nn.BatchNorm1d)
         and x.clips.frames.dense
     ):
-        x = x._replace(rows=children.call(wrapper.norm, x.rows))  # Batch statistics, with no transposes.
+        x = Frames(children.call(wrapper.norm, x.rows), x.clips)  # Batch statistics, with no transposes.
     else:
         x = call_pointwise(wrapper, x)
     return x if children.dropout_of(block.dropout, nn.Dropout1d) == 0 else call_pointwise(block.dropout, x)
@@ -151,7 +151,7 @@ def _tdnn(block: TDNNBlock, x: Frames, defer: bool) -> Frames:
     layer = convolution_of(block.conv, x.rows.shape[1])
     if layer is not None and (norm := ending_of(block, len(layer.bias))) is not None:
         if defer and layer.weight.shape[2] == 1:
-            return convolve(block.conv, x, relu=True)._replace(pending=norm)
+            return Frames(convolve(block.conv, x, relu=True).rows, x.clips, norm)
         return convolve(block.conv, x, relu=True, norm=norm)
     relu = layer is not None and children.stock(block.activation, nn.ReLU)
     return finish(block, convolve(block.conv, x, relu), activated=relu)

@@ -1,5 +1,8 @@
 """Fast drop-in replacements for SpeechBrain's and ESPnet's speech encoders."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from fastenc.errors import BackendError, CapacityError, InputError
 from fastenc.models.beats.config import BeatsConfig
 from fastenc.models.beats.encoder import BeatsEncoder
@@ -16,6 +19,21 @@ from fastenc.streaming.framer import Framer
 from fastenc.streaming.pool import StreamPool
 from fastenc.streaming.streams import Stream
 from fastenc.tracing import explain
+
+if TYPE_CHECKING:
+    from fastenc.hosts import accelerate, patch, restore, unpatch
+    from fastenc.pretrained import load
+else:
+    _ON_DEMAND = dict.fromkeys(("accelerate", "patch", "restore", "unpatch"), "hosts") | {
+        "load": "pretrained"
+    }
+
+    def __getattr__(name: str) -> object:
+        # The modules alone need no audio, YAML or hub library.
+        if name not in _ON_DEMAND:
+            raise AttributeError(f"module 'fastenc' has no attribute {name!r}")
+        return getattr(import_module(f"fastenc.{_ON_DEMAND[name]}"), name)
+
 
 __all__ = [
     "ECAPA_TDNN",
@@ -35,6 +53,11 @@ __all__ = [
     "Stream",
     "StreamPool",
     "TDNNBlock",
+    "accelerate",
     "explain",
+    "load",
     "options",
+    "patch",
+    "restore",
+    "unpatch",
 ]

@@ -1,27 +1,31 @@
-"""The `fastenc` command."""
+"""The `fastenc` command. Each subcommand is a module with `add_arguments(parser)` and `main(arguments)`."""
 
 import argparse
 import sys
 from collections.abc import Sequence
-from pathlib import Path
+from importlib import import_module
 
 from fastenc.errors import InputError
 
+_COMMANDS = {
+    "encode": "write an embedding for each audio file",
+    "run": "run an ESPnet or SpeechBrain program with its encoders accelerated",
+    "verify": "check the encoders on this machine against float64 and the original modules",
+}
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
     parser = argparse.ArgumentParser(prog="fastenc", description="Fast drop-in speech encoders.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    summary = "check the encoders on this machine against float64 and the original modules"
-    verify = commands.add_parser("verify", help=summary, description=summary)
-    verify.add_argument(
-        "audio", nargs="*", type=Path, metavar="AUDIO", help="audio files (default: bundled speech)"
-    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        options = commands.add_parser(name, help=summary, description=summary)
+        if name in arguments[:1]:  # No command pays for another's imports.
+            command = import_module(f"fastenc.cli.{name}")
+            command.add_arguments(options)
     given = parser.parse_args(arguments)
-
-    from fastenc.cli.verify import run
-
     try:
-        return run(given.audio)
+        return int(command.main(given))
     except InputError as error:
         print(f"fastenc: {error}", file=sys.stderr)
         return 2

@@ -1,5 +1,6 @@
 """`fastenc verify`: run audio through every encoder, and print a table of errors and times."""
 
+from argparse import ArgumentParser, Namespace
 from importlib.metadata import version
 from importlib.resources import files
 from importlib.util import find_spec
@@ -117,3 +118,13 @@ def run(paths: list[Path]) -> int:
         f"{failures} of {len(results)} checks failed." if failures else f"All {len(results)} checks passed."
     )
     return int(failures > 0)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "audio", nargs="*", type=Path, metavar="AUDIO", help="audio files (default: bundled speech)"
+    )
+
+
+def main(given: Namespace) -> int:
+    return run(given.audio)

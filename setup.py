@@ -38,7 +38,7 @@ class CMakeBuild(build_ext):
 packages = find_namespace_packages(include=["fastenc", "fastenc.*"], exclude=["*.__pycache__"])
 
 setup(
-    packages=sorted({*packages, "fastenc.kernels"}),
+    packages=sorted({*packages, "fastenc.kernels", "fastenc.kernels.backward"}),
     package_dir={"fastenc": "fastenc", "fastenc.kernels": "kernels"},
     package_data={"fastenc": ["py.typed", "*.pyi"], "fastenc.cli": ["*.flac"]},
     ext_modules=[Extension("fastenc._native", sources=[])],

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastenc.symbolic import symbolic
+
 
 @cache
 def _kept(make: Callable[..., Tensor], device: torch.device, *args: Any) -> Tensor:
@@ -17,4 +19,4 @@ def _kept(make: Callable[..., Tensor], device: torch.device, *args: Any) -> Tens
 
 def constant(make: Callable[..., Tensor], device: torch.device, *args: Any) -> Tensor:
     """`make(*args)`, computed on the CPU so that every device gets the same bits."""
-    return make(*args).to(device) if torch.compiler.is_compiling() else _kept(make, device, *args)
+    return make(*args).to(device) if symbolic() else _kept(make, device, *args)

@@ -8,6 +8,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from fastenc.symbolic import symbolic
+
 
 @dataclass(frozen=True, eq=False)
 class Layout:
@@ -33,8 +35,8 @@ class Layout:
 
     @staticmethod
     def padded(lengths: Tensor, pitch: int) -> Layout:
-        starts = torch.arange(len(lengths), device=lengths.device) * pitch
-        return Layout(starts, lengths, len(lengths) * pitch, pitch, pitch, False)
+        starts = torch.arange(lengths.shape[0], device=lengths.device) * pitch
+        return Layout(starts, lengths, lengths.shape[0] * pitch, pitch, pitch, False)
 
     @staticmethod
     def tightest(lengths: Tensor, bound: int) -> Layout:
@@ -97,6 +99,10 @@ class Layout:
         """For each row here, its row in an (items, width) batch."""
         return self.item * width + self.position
 
+    def new_rows(self, like: Tensor, width: int, cleared: bool = True) -> Tensor:
+        """A buffer for a kernel that skips the padding. Backward sums over all rows, so it needs it `cleared`."""
+        return (like.new_zeros if cleared and not self.dense else like.new_empty)(self.rows, width)
+
     def pad(self, x: Tensor, width: int) -> Tensor:
         """(rows, C) to (items, width, C), with zeros past each item's length."""
         if not (self.dense and self.pitch == width):
@@ -120,5 +126,5 @@ def take(x: Tensor, rows: Tensor | None) -> Tensor:
 
 
 def readable(values: Tensor) -> bool:
-    """Whether the host can look at a tensor's values without waiting for a device."""
-    return values.is_cpu
+    """Whether the host can look at a tensor's values without waiting for a device or breaking a graph."""
+    return values.is_cpu and not symbolic()

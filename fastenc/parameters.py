@@ -40,3 +40,26 @@ class LayerNorm(NamedTuple):
     weight: Tensor
     bias: Tensor
     eps: float
+
+
+class Dropout(NamedTuple):
+    """Which elements are dropped is a function of the seed, so backward recomputes the mask."""
+
+    cutoff: int  # The rate, in units of 2⁻²⁴.
+    gain: float  # What the survivors are multiplied by.
+    seed: Tensor  # One int64, on the device: a CUDA graph draws a new one at each replay.
+
+    @staticmethod
+    def drawn(rate: float, like: Tensor) -> "Dropout | None":
+        """With a seed from PyTorch's generator, which `manual_seed` sets and checkpointing rewinds."""
+        if not rate:
+            return None
+        seed = torch.randint(1 << 62, (), device=like.device)
+        return Dropout(max(2, int(rate * 2**24)), 1 / (1 - rate) if rate < 1 else 0.0, seed)
+
+
+class Wanted(NamedTuple):
+    """Stands for a tensor whose gradient is needed."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype

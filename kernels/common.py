@@ -111,11 +111,16 @@ def layer_affine(x: tl.tensor, norm: LayerNorm, channel: tl.tensor, size: int) -
 
 
 @triton.jit
-def normalise_rows(x: tl.tensor, norm: LayerNorm, channel: tl.tensor, size: int) -> tl.tensor:
-    """LayerNorm of whole fp32 rows that are zero past `size`."""
+def standardise(x: tl.tensor, eps: float, channel: tl.tensor, size: int) -> tl.tuple:
+    """Whole fp32 rows that are zero past `size`, at mean 0 and variance 1, and what each was multiplied by."""
     centred = tl.where((channel < size)[None, :], x - (tl.sum(x, 1) / size)[:, None], 0.0)
-    scale = tl.rsqrt(tl.sum(centred * centred, 1) / size + norm.eps)
-    return layer_affine(centred * scale[:, None], norm, channel, size)
+    scale = tl.rsqrt(tl.sum(centred * centred, 1) / size + eps)
+    return centred * scale[:, None], scale
+
+
+@triton.jit
+def normalise_rows(x: tl.tensor, norm: LayerNorm, channel: tl.tensor, size: int) -> tl.tensor:
+    return layer_affine(standardise(x, norm.eps, channel, size)[0], norm, channel, size)
 
 
 @triton.jit

@@ -1,8 +1,8 @@
-"""out = residual + relu(x @ W.T + b), where the ReLU and the residual are optional.
+"""out = residual + dropout(relu(x @ W.T + b)), where all but the product is optional.
 
 x: (rows, K); W: (N, K); residual, out: (rows, N).
 
-cuBLAS takes what it can do in one launch at the right precision. The kernel takes the rest: a residual,
+cuBLAS takes what it can do in one launch at the right precision. The kernel takes the rest: a residual, dropout,
 strict fp32 on tensor cores, and convolutions whose TF32 switch differs from cuBLAS's. A program owns one
 output tile.
 """
@@ -13,9 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from fastenc.kernels import common
+from fastenc.kernels.dropout import thinned
 from fastenc.kernels.gemm import choose_tile, output_tile, product
 from fastenc.kernels.runtime import cdiv, dot_precision, launch
-from fastenc.parameters import Dense
+from fastenc.parameters import Dense, Dropout
 from fastenc.precision import allows_tf32
 
 # A product with this few rows is bound by reading the weight, which cuBLAS splits along K.
@@ -27,6 +28,7 @@ def _linear(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    drop: Dropout,
     residual: tl.tensor,
     out: tl.tensor,
     rows: int,
@@ -43,9 +45,11 @@ def _linear(
     row, live, n = output_tile(rows, N, BM, BN)
     y = tl.zeros((BM, BN), tl.float32)
     y = product(y, x + row * x_stride, live, weight + n * w_stride, n < N, None, None, K, BK, PRECISION)
-    y += common.load_vector(bias, n, N)[None, :]
+    if bias is not None:
+        y += common.load_vector(bias, n, N)[None, :]
     if RELU:
         y = common.relu(y)
+    y = thinned(y, drop, row[:, None], n[None, :])
     if residual is not None:
         y += common.load_tile(residual + row * N, live, n, N).to(tl.float32)
     common.store_tile(out + row * N, live, n, N, y)
@@ -57,18 +61,24 @@ def suits_cublas(x: Tensor, convolution: bool) -> bool:
     return allows_tf32(convolution) if allows_tf32(convolution=False) else len(x) <= FEW_ROWS
 
 
-def linear(x: Tensor, layer: Dense, convolution: bool, relu: bool, residual: Tensor | None) -> Tensor:
-    if residual is None and suits_cublas(x, convolution):
-        weight, bias = layer.to(x.dtype)
-        return (torch._addmm_activation if relu else torch.addmm)(bias, x, weight.T)
-    weight, bias = layer.for_dot(x.dtype)
+def multiply(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    convolution: bool,
+    relu: bool = False,
+    residual: Tensor | None = None,
+    drop: Dropout | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The formula above in the kernel, for a weight in the dtype of x whose rows are contiguous."""
     rows, (width, depth) = len(x), weight.shape
-    out = (x if residual is None else residual).new_empty(rows, width)
-    tile = choose_tile(x, 1, rows, width, depth, widest=256 if residual is None else 128)
+    out = (x if residual is None else residual).new_empty(rows, width) if out is None else out
+    tile = choose_tile(x, 1, rows, width, depth, widest=256 if residual is None and drop is None else 128)
     launch(
         _linear,
         (cdiv(rows, tile.m) * cdiv(width, tile.n),),
-        *(x, weight, bias, residual, out, rows, x.stride(0), weight.stride(0)),
+        *(x, weight, bias, drop, residual, out, rows, x.stride(0), weight.stride(0)),
         N=width,
         K=depth,
         RELU=relu,
@@ -76,3 +86,18 @@ def linear(x: Tensor, layer: Dense, convolution: bool, relu: bool, residual: Ten
         **tile.options(),
     )
     return out
+
+
+def linear(
+    x: Tensor,
+    layer: Dense,
+    convolution: bool,
+    relu: bool,
+    residual: Tensor | None,
+    drop: Dropout | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    if residual is None and drop is None and suits_cublas(x, convolution):
+        weight, bias = layer.to(x.dtype)
+        return (torch._addmm_activation if relu else torch.addmm)(bias, x, weight.T, out=out)
+    return multiply(x, *layer.for_dot(x.dtype), convolution, relu, residual, drop, out)

@@ -38,12 +38,10 @@ def test_on_the_cpu_auto_explains_and_triton_raises():
         model(x)
 
 
-def test_auto_takes_kernels_unless_gradients_or_the_dtype_forbid(fused):
+def test_auto_takes_kernels_unless_the_dtype_forbids(fused):
     model, x = small(Ecapa, fused), batch([20]).to(fused)
     with fastenc.options(backend="auto"):
         assert fastenc.explain(model, x).fused
-        with torch.enable_grad():
-            assert "gradients are needed" in fastenc.explain(model, x)[0].reason
         assert "torch.float64" in fastenc.explain(model.double(), x.double())[0].reason
 
 

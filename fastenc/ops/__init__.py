@@ -1,7 +1,8 @@
 """The operations that models are made of. Each settles its dtypes, then runs as a kernel or as its reference."""
 
 from fastenc.ops.beats import add_norm, kaldi_fbank, mlp, patch_embed, position_conv, relative_attention
-from fastenc.ops.dense import conv1d, linear
+from fastenc.ops.convolution import conv1d
+from fastenc.ops.dense import dropout, linear
 from fastenc.ops.tdnn import attentive_pool, excite, moments, pooling_hidden, res2net
 from fastenc.ops.transformer import (
     add_positions,
@@ -25,6 +26,7 @@ __all__ = [
     "block_attention",
     "carry",
     "conv1d",
+    "dropout",
     "encode_waveform",
     "excite",
     "feed_forward",

@@ -1,13 +1,15 @@
-"""Linear layers and convolutions over time. They compute in autocast's dtype, and return the residual's."""
+"""Linear layers and dropout. Products run in autocast's dtype, and return the residual's."""
 
 from torch import Tensor
 
-from fastenc.layout import Layout
-from fastenc.ops.dispatch import run
-from fastenc.parameters import BatchNorm, Dense
+from fastenc.ops.dispatch import recording, run
+from fastenc.ops.library import register
+from fastenc.parameters import Dense, Dropout
 from fastenc.precision import cast, compute_dtype
-from fastenc.reference.conv1d import conv1d as _conv1d
+from fastenc.reference.dropout import dropout as _dropout
 from fastenc.reference.linear import linear as _linear
+
+register(_dropout, _linear)
 
 
 def operand(x: Tensor) -> Tensor:
@@ -17,25 +19,21 @@ def operand(x: Tensor) -> Tensor:
 
 
 def linear(
-    x: Tensor, layer: Dense, *, convolution: bool = False, relu: bool = False, residual: Tensor | None = None
-) -> Tensor:
-    """`residual + relu(layer(x))`. Standing for a `convolution`, it follows cuDNN's TF32 switch."""
-    return run(_linear, operand(x), layer, convolution, relu, residual)
-
-
-def conv1d(
     x: Tensor,
-    source: Layout,
-    target: Layout,
     layer: Dense,
-    dilation: int = 1,
     *,
-    reflect: bool = False,
+    convolution: bool = False,
     relu: bool = False,
-    norm: BatchNorm | None = None,
     residual: Tensor | None = None,
+    dropout: float = 0.0,
 ) -> Tensor:
-    """`residual + norm(relu(layer(x)))`, centred, and grouped if the weight is narrower than `x`."""
-    if layer.weight.shape[1:] == (x.shape[1], 1) and norm is None:
-        return linear(x, layer.pointwise(), convolution=True, relu=relu, residual=residual)
-    return run(_conv1d, operand(x), source, target, layer, dilation, reflect, relu, norm, residual)
+    """`residual + dropout(relu(layer(x)))`. Standing for a `convolution`, it follows cuDNN's TF32 switch."""
+    if relu and residual is not None and recording(x, layer, residual):  # The sum would hide the ReLU's mask.
+        return residual + linear(x, layer, convolution=convolution, relu=True, dropout=dropout)
+    residual = None if residual is None else residual.contiguous()
+    return run(_linear, operand(x), layer, convolution, relu, residual, Dropout.drawn(dropout, x))
+
+
+def dropout(x: Tensor, rate: float) -> Tensor:
+    """For rows that no other op makes or reads next."""
+    return run(_dropout, x.contiguous(), Dropout.drawn(rate, x)) if rate else x

@@ -1,69 +1,99 @@
 """The choice between an op's kernel and its reference."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
-from functools import cache
-from importlib import import_module
-from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fastenc import settings, tracing
 from fastenc.errors import BackendError
 from fastenc.kernels import runtime
-from fastenc.precision import autocasting
+from fastenc.ops import library
+from fastenc.ops.autograd import differentiably
+from fastenc.ops.fused import fused, settled
+from fastenc.symbolic import untraced
 
 Result = TypeVar("Result")
+Limits = Callable[[Any], str | None]
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-@cache
-def kernels(name: str) -> ModuleType:
-    """An op's kernel file. Triton is imported only once a call is about to use it."""
-    return import_module(f"fastenc.kernels.{name}")
+def _requires_grad(args: tuple[Any, ...]) -> bool:
+    for arg in args:
+        if arg.requires_grad if isinstance(arg, Tensor) else isinstance(arg, tuple) and _requires_grad(arg):
+            return True
+    return False
 
 
-def _needs_gradient(args: tuple[Any, ...]) -> bool:
-    return any(
-        arg.requires_grad if isinstance(arg, Tensor) else isinstance(arg, tuple) and _needs_gradient(arg)
-        for arg in args
-    )
+def recording(*args: Any) -> bool:
+    """Whether autograd would record an op on these tensors, or tuples of them."""
+    return torch.is_grad_enabled() and _requires_grad(args)
 
 
-def _obstacle(
-    name: str, args: tuple[Any, ...], limits: Callable[[ModuleType], str | None] | None
-) -> str | None:
+@untraced
+def _unsuited(device: torch.device) -> str | None:
+    target = runtime.probe(device)
+    return target if isinstance(target, str) else None
+
+
+@untraced
+def _differentiable(name: str) -> bool:
+    return fused(name).derivative is not None
+
+
+@untraced
+def _limit(name: str, constant: str) -> int:
+    return getattr(fused(name).file, constant)
+
+
+class _Constants:
+    """A kernel file's constants, which a tracer can read without importing the file itself."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __getattr__(self, constant: str) -> int:
+        return _limit(self.name, constant)
+
+
+def _obstacle(name: str, args: tuple[Any, ...], limits: Limits | None, backend: str) -> str | None:
     x = args[0]
-    if isinstance(target := runtime.probe(x.device), str):
-        return target
+    if (reason := _unsuited(x.device)) is not None:
+        return reason
     if x.dtype not in _DTYPES:
         return f"there is no kernel for {x.dtype}"
-    if torch.is_grad_enabled() and _needs_gradient(args):
-        return "gradients are needed; run inference under torch.no_grad()"
     if torch.compiler.is_compiling():
-        return "the call is being traced"
-    return None if limits is None else limits(kernels(name))
+        if name not in library.registered:
+            return "it writes in place, and the call is being compiled"
+        if backend == "auto" and torch.compiler.is_exporting():
+            return "an exported program should run without fastenc"
+    elif torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "the call is under torch.func or forward-mode differentiation"
+    elif torch.jit.is_tracing():
+        return "torch.jit.trace cannot see a kernel"
+    if not _differentiable(name) and recording(*args):
+        return "it has no backward kernel"
+    return None if limits is None else limits(_Constants(name))
 
 
-def run(
-    reference: Callable[..., Result], *args: Any, limits: Callable[[ModuleType], str | None] | None = None
-) -> Result:
+def run(reference: Callable[..., Result], *args: Any, limits: Limits | None = None) -> Result:
     """Call `reference`, or the launcher of the same name and signature in `fastenc.kernels`.
 
-    `limits` is given the kernel's file, and says why the kernel does not cover this call, if so.
+    `limits` is given the constants of the kernel's file, and says why the kernel does not cover this call, if so.
     """
     name, backend = reference.__name__, settings.current.backend
-    reason = 'backend="reference"' if backend == "reference" else _obstacle(name, args, limits)
+    reason = 'backend="reference"' if backend == "reference" else _obstacle(name, args, limits, backend)
     if reason is None:
         tracing.record(name, "triton", "covered")
-        return getattr(kernels(name), name)(*args)
+        if torch.compiler.is_compiling():
+            return library.traceably(name, args, recording(*args))
+        return differentiably(fused(name), args) if recording(*args) else fused(name).forward(args)
     if backend == "triton":
         raise BackendError(f'{name} cannot run with backend="triton": {reason}')
     tracing.record(name, "reference", reason)
-    # The op has settled every dtype already.
-    with torch.autocast(args[0].device.type, enabled=False) if autocasting(args[0]) else nullcontext():
+    with settled(args[0]):
         return reference(*args)
 
 

@@ -13,6 +13,7 @@ from fastenc.blocks import Blocks, Spans
 from fastenc.constants import constant
 from fastenc.ops.dense import operand
 from fastenc.ops.dispatch import over, run, with_dropout
+from fastenc.ops.library import register
 from fastenc.parameters import Dense, LayerNorm
 from fastenc.precision import compute_dtype
 from fastenc.reference.add_positions import add_positions as _add_positions
@@ -24,6 +25,10 @@ from fastenc.reference.layer_norm import layer_norm as _layer_norm
 from fastenc.reference.project_norm import project_norm as _project_norm
 from fastenc.reference.qkv import qkv as _qkv
 from fastenc.reference.subsample import subsample as _subsample
+
+register(
+    _add_positions, _assemble, _block_attention, _feed_forward, _layer_norm, _project_norm, _qkv, _subsample
+)
 
 
 def _make_frequencies(width: int) -> Tensor:

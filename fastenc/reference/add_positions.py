@@ -14,7 +14,7 @@ def _sinusoids(positions: Tensor, frequencies: Tensor) -> Tensor:
 
 
 def add_positions(x: Tensor, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-    if readable(positions) and len(positions) > 256 and not torch.compiler.is_compiling():
+    if readable(positions) and len(positions) > 256:
         distinct, which = positions.unique(return_inverse=True)  # Items and overlapping blocks repeat them.
         encoding = _sinusoids(distinct, frequencies).index_select(0, which)
     else:

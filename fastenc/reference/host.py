@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastenc.symbolic import symbolic
+
 _ONEDNN = torch.backends.mkldnn.is_available()
 _ARM = platform.machine() in ("aarch64", "arm64")
 # Without these instructions PyTorch emulates a 16-bit product, about ten times slower than an fp32 one.
@@ -33,7 +35,7 @@ def recording(*tensors: Tensor | None) -> bool:
 
 def cpu_inference(x: Tensor, *parameters: Tensor) -> bool:
     """Whether calls that have no gradient, and that a tracer would not know, may be used."""
-    return x.is_cpu and x.numel() > 0 and not recording(x, *parameters) and not torch.compiler.is_compiling()
+    return x.is_cpu and not symbolic() and x.numel() > 0 and not recording(x, *parameters)
 
 
 def empty(like: Tensor, *shape: int) -> Tensor:
@@ -47,6 +49,8 @@ def empty(like: Tensor, *shape: int) -> Tensor:
 
 def slab(x: Tensor, count: int, elements_each: int, least: int = 1) -> int:
     """How many of `count` independent parts to work on at once, in slabs of near-equal size."""
+    if symbolic():
+        return count
     if not x.is_cpu:
         return max(count, 1)
     slabs = -(-count // max(least, _SLAB_ELEMENTS // max(elements_each, 1)))

@@ -1,4 +1,4 @@
-"""out = residual + relu(x @ W.T + b). Every product in the reference ops goes through here.
+"""out = residual + dropout(relu(x @ W.T + b)). Every product in the reference ops goes through here.
 
 PyTorch has several routes to the same product, up to twice apart in speed. All of them read the live weight.
 """
@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastenc.parameters import Dense
+from fastenc.parameters import Dense, Dropout
 from fastenc.precision import allows_tf32, cast
 from fastenc.reference import host
+from fastenc.reference.dropout import dropout
 
 Route = Callable[[Tensor, Tensor, Tensor, bool], Tensor]
 _MANY_ROWS = 512
@@ -93,12 +94,17 @@ def _route(x: Tensor, weight: Tensor, bias: Tensor, convolution: bool) -> Route:
 
 
 def linear(
-    x: Tensor, layer: Dense, convolution: bool = False, relu: bool = False, residual: Tensor | None = None
+    x: Tensor,
+    layer: Dense,
+    convolution: bool = False,
+    relu: bool = False,
+    residual: Tensor | None = None,
+    drop: Dropout | None = None,
 ) -> Tensor:
     dtype = (x if residual is None else residual).dtype
     x = cast(x, host.product_dtype(x))
     weight, bias = layer.to(x.dtype)
-    y = _route(x, weight, bias, convolution)(x, weight, bias, relu)
+    y = dropout(_route(x, weight, bias, convolution)(x, weight, bias, relu), drop)
     if residual is not None:
         y = y + residual if relu else cast(y, torch.promote_types(y.dtype, dtype)).add_(residual)
     return cast(y, dtype)

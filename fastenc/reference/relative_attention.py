@@ -13,6 +13,7 @@ from fastenc.layout import Layout, readable
 from fastenc.precision import wide
 from fastenc.reference import host
 from fastenc.relative import Gate, gate_values, reversed_bias
+from fastenc.symbolic import symbolic
 
 # Elements of bias at once: what a CPU's cache holds, and what keeps a GPU busy.
 CPU_SLAB, GPU_SLAB = 1 << 21, 1 << 26
@@ -49,7 +50,7 @@ def _attend(
     gates = None if gates is None else gates.to(q.dtype).flip(1).mT.contiguous()[..., None]
 
     # Autograd would keep every slab anyway, and a compiler would unroll them.
-    if host.recording(qkv, table, gates) or torch.compiler.is_compiling():
+    if host.recording(qkv, table, gates) or symbolic():
         mask = bias.contiguous() if gates is None else bias.contiguous() * gates
         out = F.scaled_dot_product_attention(q, k, v, mask if penalty is None else mask + penalty, dropout)
     else:

@@ -95,12 +95,13 @@ def checked_build(arch, precision):
     """Yield the dtype for models and inputs. On leaving, assert that all their launches suit the GPU."""
     dtype, autocast, convolutions = PRECISIONS[precision]
 
-    def cublas(bias, x, weight):
-        return x.new_empty(len(x), weight.shape[1])
+    def cublas(*operands, out=None):
+        x, weight = operands[-2:]
+        return x.new_empty(len(x), weight.shape[1]) if out is None else out
 
     with (
         compiling(TARGETS[arch]) as compiled,
-        patch.multiple(torch, addmm=cublas, _addmm_activation=cublas),
+        patch.multiple(torch, mm=cublas, addmm=cublas, _addmm_activation=cublas),
         tf32(convolutions=convolutions, matmuls=False),
         torch.autocast("cpu", torch.bfloat16, enabled=autocast),
         fastenc.options(backend="triton"),

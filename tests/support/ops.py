@@ -1,11 +1,16 @@
 """Check an op's kernel against its reference in float64."""
 
+from contextlib import contextmanager
+from itertools import chain
+from unittest.mock import patch
+
 import pytest
 import torch
 
 import fastenc
 from fastenc import transfer
 from fastenc.layout import Layout
+from fastenc.ops.nested import mapped
 from fastenc.parameters import BatchNorm, Dense, LayerNorm
 from fastenc.testing.contract import OP_TOLERANCE
 from tests.support.models import assert_near
@@ -51,6 +56,14 @@ def converted(value, dtype, device):
     return transfer.upload(value, device)
 
 
+@contextmanager
+def same_seeds():
+    """Dropout draws the same seeds on every device."""
+    source, draw = torch.Generator().manual_seed(2), torch.randint
+    with patch("torch.randint", lambda high, size, device: draw(high, size, generator=source).to(device)):
+        yield
+
+
 def check(op, *args, dtype, device, rows=None):
     """`op(*args)` at `dtype` on the current backend equals the reference's in float64, on the given rows."""
     cpu = torch.device("cpu")
@@ -61,3 +74,50 @@ def check(op, *args, dtype, device, rows=None):
     for got, want in zip(*(r if isinstance(r, tuple) else (r,) for r in (actual, expected)), strict=True):
         assert got.dtype == dtype
         assert_near(*((got, want) if rows is None else (got.cpu()[rows], want[rows])), TOLERANCES[dtype])
+
+
+def _gradients(op, args, rows, frozen):
+    """The results, then the gradient of each floating-point tensor that is not `frozen`."""
+    leaves = []
+
+    def leaf(x):
+        if isinstance(x, torch.Tensor) and x.is_floating_point():
+            x = x.detach().requires_grad_(not frozen(len(leaves)))
+            leaves.append(x)
+        return x
+
+    with torch.enable_grad(), same_seeds():
+        results = op(*mapped(args, leaf))
+        results = results if isinstance(results, tuple) else (results,)
+        results = [y if rows is None else y[rows.to(y.device)] for y in results]
+    # Every dtype holds these exactly.
+    source = torch.Generator().manual_seed(1)
+    grads = [(torch.randint(-64, 65, y.shape, generator=source) / 32).to(y) for y in results]
+    used = [(y, grad) for y, grad in zip(results, grads, strict=True) if y.requires_grad]
+    wanted = [x for x in leaves if x.requires_grad]
+    outputs, grads = zip(*used, strict=True)
+    return results, torch.autograd.grad(outputs, wanted, grads, materialize_grads=True)
+
+
+def check_gradients(op, *args, dtype, device, rows=None, frozen=lambda number: False):
+    """The same as `check`, and for every gradient too. Tensors are numbered in the arguments' order.
+
+    In 16 bits a ReLU can round to the other side, so the limit is the contract's: twice the error that PyTorch's
+    own operations make at that precision, if that is more than one unit in the last place.
+    """
+    cpu = torch.device("cpu")
+    args = converted(args, dtype, cpu)
+    with fastenc.options(backend="reference"):
+        exact = _gradients(op, converted(args, torch.float64, cpu), rows, frozen)
+        with patch("fastenc.reference.host.product_dtype", lambda x: x.dtype):
+            plain = exact if dtype == torch.float32 else _gradients(op, args, rows, frozen)
+    actual = _gradients(op, converted(args, dtype, device), rows, frozen)
+    largest = max(gradient.norm() for gradient in exact[1])
+    for number, (got, want, theirs) in enumerate(
+        zip(*map(chain.from_iterable, (actual, exact, plain)), strict=True)
+    ):
+        assert (got.dtype, got.shape) == (dtype, want.shape)
+        # A gradient that cancels exactly, such as a key bias's, has no size of its own to be relative to.
+        size = want.norm() if want.norm() > 1e-9 * largest else largest
+        error, allowed = ((x.detach().cpu().double() - want).norm() / size for x in (got, theirs))
+        assert error <= max(TOLERANCES[dtype], 2 * allowed), f"result or gradient {number}"

@@ -1,0 +1,82 @@
+"""An op's arguments are tuples and layouts around tensors. Autograd and `torch.library` want flat lists."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastenc import blocks, layout, parameters, relative
+
+Flat = tuple[list[Tensor], list[int], list[float], str]
+_KINDS = {
+    name: kind
+    for module in (blocks, layout, parameters, relative)
+    for name, kind in vars(module).items()
+    if isinstance(kind, type) and kind.__module__ == module.__name__
+}
+
+
+def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """The same tuples, with each leaf changed. A layout is a leaf."""
+    if not isinstance(value, tuple):
+        return change(value)
+    parts = [mapped(part, change) for part in value]
+    return tuple(parts) if type(value) is tuple else type(value)(*parts)
+
+
+def tensors_in(value: tuple[Any, ...]) -> Iterator[Tensor]:
+    for part in value:
+        if isinstance(part, Tensor):
+            yield part
+        elif isinstance(part, tuple):
+            yield from tensors_in(part)
+
+
+def _describe(value: Any, tensors: list[Tensor], sizes: list[int], numbers: list[float]) -> str:
+    if value is None or isinstance(value, bool):
+        return "null" if value is None else "true" if value else "false"
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return "0"
+    if isinstance(value, (int, torch.SymInt)):
+        sizes.append(value)  # type: ignore[arg-type]
+        return "1"
+    if isinstance(value, float):
+        numbers.append(value)
+        return "2"
+    if isinstance(value, (str, torch.dtype)):
+        return '"' + str(value) + '"'
+    parts = (
+        value if isinstance(value, tuple) else [getattr(value, name) for name in type(value).__match_args__]
+    )
+    inside = ["," + _describe(part, tensors, sizes, numbers) for part in parts]
+    return '["' + type(value).__name__ + '"' + "".join(inside) + "]"
+
+
+def flatten(value: Any) -> Flat:
+    """Tensors, integers, floats, and JSON that says where they belong. Lengths stay out of the text."""
+    tensors: list[Tensor] = []
+    sizes: list[int] = []
+    numbers: list[float] = []
+    structure = _describe(value, tensors, sizes, numbers)
+    return tensors, sizes, numbers, structure
+
+
+_parsed = lru_cache(maxsize=4096)(json.loads)
+
+
+def unflatten(tensors: Sequence[Any], sizes: Sequence[int], numbers: Sequence[float], structure: str) -> Any:
+    sources = iter(tensors), iter(sizes), iter(numbers)
+
+    def build(node: Any) -> Any:
+        if isinstance(node, list):
+            parts = map(build, node[1:])
+            return tuple(parts) if node[0] == "tuple" else _KINDS[node[0]](*parts)
+        if isinstance(node, str):
+            return getattr(torch, node[6:]) if node.startswith("torch.") else node
+        return next(sources[node]) if type(node) is int else node
+
+    return build(_parsed(structure))

@@ -1,0 +1,12 @@
+"""dx = dropout(grad), under the same mask."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fastenc.kernels.dropout import dropout
+from fastenc.parameters import Dropout
+
+
+def backward(grad: Tensor, wanted: Any, drop: Dropout) -> dict[str, Any]:
+    return {"x": dropout(grad, drop)}

@@ -1,0 +1,89 @@
+"""dy = dropout(grad) where the output was positive; db = Σ dy; dx = dy @ W; dW = dy.T @ x.
+
+The kernel makes dy in the products' dtype and sums its columns in the same pass. A program owns some columns of
+a stretch of rows.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastenc.kernels import common
+from fastenc.kernels.backward.products import added, input_gradient, stretches, weight_gradient
+from fastenc.kernels.dropout import thinned
+from fastenc.kernels.runtime import cdiv, launch
+from fastenc.parameters import Dense, Dropout
+
+_ROWS, _COLUMNS = 32, 128
+
+
+@triton.jit(do_not_specialize=["rows", "length"])
+def _output_gradient(
+    grad: tl.tensor,
+    rectified: tl.tensor,
+    drop: Dropout,
+    dy: tl.tensor,
+    sums: tl.tensor,
+    rows: int,
+    length: int,
+    N: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    stretch, n = common.item_channels(N, BN)
+    total = tl.zeros((BM, BN), tl.float32)
+    for first in tl.range(stretch * length, tl.minimum(stretch * length + length, rows), BM, num_stages=3):
+        row = first + tl.arange(0, BM).to(tl.int64)
+        g = common.load_tile(grad + row * N, row < rows, n, N).to(tl.float32)
+        g = thinned(g, drop, row[:, None], n[None, :])
+        if rectified is not None:
+            g = tl.where(common.load_tile(rectified + row * N, row < rows, n, N) <= 0, 0.0, g)
+        if dy is not None:
+            common.store_tile(dy + row * N, row < rows, n, N, g)
+        total += g
+    if sums is not None:
+        tl.store(sums + stretch * N + n, tl.sum(total, 0), mask=n < N)
+
+
+def output_gradient(
+    grad: Tensor,
+    dtype: torch.dtype,
+    summed: object,
+    rectified: Tensor | None = None,
+    drop: Dropout | None = None,
+) -> tuple[Tensor, Any]:
+    """dy, and db if it is to be `summed`."""
+    changed = rectified is not None or drop is not None or grad.dtype != dtype
+    if not (changed or summed):
+        return grad, None
+    (rows, width), across = grad.shape, cdiv(grad.shape[1], _COLUMNS)
+    count, length = stretches(grad, rows, _ROWS, across, waves=4)
+    dy = torch.empty_like(grad, dtype=dtype) if changed else None
+    sums = grad.new_empty(count, width, dtype=torch.float32) if summed else None
+    args = grad, rectified, drop, dy, sums, rows, length
+    launch(_output_gradient, (count * across,), *args, N=width, BM=_ROWS, BN=_COLUMNS, num_warps=8)
+    return grad if dy is None else dy, None if sums is None else added(sums)
+
+
+def unsaved(wanted: Any, relu: bool) -> list[str]:
+    return [] if relu else ["result"]
+
+
+def backward(
+    grad: Tensor,
+    wanted: Any,
+    x: Tensor,
+    layer: Dense,
+    convolution: bool,
+    drop: Dropout | None,
+    result: Tensor | None,
+) -> dict[str, Any]:
+    dy, bias = output_gradient(grad, x.dtype, wanted.layer.bias, result, drop)
+    return {
+        "x": wanted.x and input_gradient(dy, layer.weight, convolution),
+        "layer": (wanted.layer.weight and weight_gradient(dy, x, convolution), bias),
+        "residual": grad,
+    }

@@ -1,0 +1,128 @@
+"""The backward of LayerNorm, with all that the ops do on either side of it.
+
+With x̂ the normalised x, and g the gradient of y = x̂ · weight + bias (or of relu(y)):
+
+    dx = skip + (g·weight − mean(g·weight) − x̂ · mean(g·weight·x̂)) / deviation;  dweight = Σ g·x̂;  dbias = Σ g.
+
+`skip` is what reached x along the residual stream. Where x = scale · residual + dropout(branch), the same pass
+gives both terms' gradients and the branch's column sums, which are its bias's gradient. It can also give y
+again, which the next product's weight gradient needs, so that y is never saved.
+
+All are (rows, D). A program owns whole rows, a stretch of them, and recomputes their statistics.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastenc.kernels import common
+from fastenc.kernels.backward.products import added, stretches
+from fastenc.kernels.dropout import thinned
+from fastenc.kernels.runtime import launch, tile_side
+from fastenc.parameters import Dropout, LayerNorm
+
+
+@triton.jit
+def _rows(x: tl.tensor, row: tl.tensor, live: tl.tensor, n: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    return common.load_tile(x + row * D, live, n, D).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["rows", "length"])
+def _norm_gradient(
+    x: tl.tensor,
+    norm: LayerNorm,
+    grad: tl.tensor,
+    second: tl.tensor,
+    skip: tl.tensor,
+    drop: Dropout,
+    dx: tl.tensor,
+    branch: tl.tensor,
+    normed: tl.tensor,
+    sums: tl.tensor,
+    rows: int,
+    length: int,
+    scale: float,
+    D: tl.constexpr,
+    RELU: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    stretch, n = tl.program_id(0).to(tl.int64), tl.arange(0, BN)
+    weight = common.load_vector(norm.weight, n, D)[None, :]
+    weights = tl.zeros((BM, BN), tl.float32)
+    biases, branches = weights, weights
+    for first in range(stretch * length, tl.minimum(stretch * length + length, rows), BM):
+        row = first + tl.arange(0, BM).to(tl.int64)
+        live = row < rows
+        unit, inverse = common.standardise(_rows(x, row, live, n, D), norm.eps, n, D)
+        unit = tl.where(live[:, None], unit, 0.0)
+        g = _rows(grad, row, live, n, D)
+        if second is not None:
+            g += _rows(second, row, live, n, D)
+        if RELU:
+            g = tl.where(common.layer_affine(unit, norm, n, D) <= 0, 0.0, g)
+        if normed is not None:
+            common.store_tile(normed + row * D, live, n, D, common.layer_affine(unit, norm, n, D))
+        weights += g * unit
+        biases += g
+        g *= weight
+        g = (g - (tl.sum(g, 1)[:, None] + unit * tl.sum(g * unit, 1)[:, None]) / D) * inverse[:, None]
+        if skip is not None:
+            g += _rows(skip, row, live, n, D)
+        common.store_tile(dx + row * D, live, n, D, g * scale)
+        g = thinned(g, drop, row[:, None], n[None, :])
+        if branch is not None:
+            common.store_tile(branch + row * D, live, n, D, g)
+        branches += tl.where(live[:, None], g, 0.0)
+    if sums is not None:
+        sums += stretch * 3 * D + n
+        tl.store(sums, tl.sum(weights, 0), mask=n < D)
+        tl.store(sums + D, tl.sum(biases, 0), mask=n < D)
+        tl.store(sums + 2 * D, tl.sum(branches, 0), mask=n < D)
+
+
+class NormGradients(NamedTuple):
+    x: Tensor  # Times `scale`, in the dtype of x.
+    norm: Any  # In LayerNorm's structure.
+    branch: Tensor
+    branch_bias: Any
+    normed: Any
+
+
+def norm_gradients(
+    x: Tensor,
+    norm: LayerNorm,
+    grad: Tensor,
+    summed: object,
+    *,
+    second: Tensor | None = None,
+    skip: Tensor | None = None,
+    relu: bool = False,
+    scale: float = 1.0,
+    drop: Dropout | None = None,
+    branch: torch.dtype | None = None,
+    normed: torch.dtype | None = None,
+) -> NormGradients:
+    """g is `grad + second`. The sums over rows exist if `summed`. `branch` and `normed` are those outputs' dtypes."""
+    (rows, width), side = x.shape, tile_side(x.shape[1])
+    height = max(1, 1024 // side)
+    count, length = stretches(x, rows, height, 1, waves=8)
+    distinct = drop is not None or scale != 1 or branch not in (None, x.dtype)
+    dx, d_branch = torch.empty_like(x), torch.empty_like(x, dtype=branch) if distinct else None
+    y = None if normed is None else torch.empty_like(x, dtype=normed)
+    sums = x.new_empty(count, 3, width, dtype=torch.float32) if summed else None
+    launch(
+        _norm_gradient,
+        (count,),
+        *(x, norm, grad, second, skip, drop, dx, d_branch, y, sums, rows, length, float(scale)),
+        D=width,
+        RELU=relu,
+        BM=height,
+        BN=side,
+        num_warps=min(16, height * side // 256),
+    )
+    weight, bias, branch_bias = (None,) * 3 if sums is None else added(sums)
+    return NormGradients(dx, (weight, bias, None), dx if d_branch is None else d_branch, branch_bias, y)

@@ -1,0 +1,107 @@
+"""The two products in the backward of y = x @ W.T: dx = dy @ W and dW = dy.T @ x.
+
+dy: (rows, N); x: (any, K); W: (N, K). cuBLAS takes them where it takes the forward. The kernel also serves
+convolutions, for which an index names the row of x under each tap.
+
+dW is small and its sum is long, so a program owns one tile of one tap over a stretch of the rows. The
+stretches' fp32 results are added afterwards, in a fixed order: there are no atomics.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastenc.kernels import common
+from fastenc.kernels.gemm import choose_tile
+from fastenc.kernels.linear import multiply, suits_cublas
+from fastenc.kernels.runtime import cdiv, dot_precision, launch, target_of
+from fastenc.precision import cast
+
+
+def stretches(x: Tensor, rows: int, step: int, programs: int, waves: int = 2) -> tuple[int, int]:
+    """Cut rows for `programs` a stretch and `waves` a processor: their count, and a length in whole steps."""
+    length = step * max(1, cdiv(cdiv(rows, step), max(1, waves * target_of(x).processors // programs)))
+    return max(1, cdiv(rows, length)), length
+
+
+def added(partial: Tensor) -> Tensor:
+    """The sum of the stretches' results."""
+    return partial[0] if len(partial) == 1 else partial.sum(0)
+
+
+@triton.jit(do_not_specialize=["rows", "length"])
+def _weight_gradient(
+    dy: tl.tensor,
+    x: tl.tensor,
+    index: tl.tensor,
+    partial: tl.tensor,
+    rows: int,
+    length: int,
+    dy_stride: int,
+    x_stride: int,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    TAPS: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    across: tl.constexpr = (K + BN - 1) // BN
+    tile, stretch = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    k, tap = tile % across * BN + tl.arange(0, BN), tile // across % TAPS
+    n = tile // (across * TAPS) * BM + tl.arange(0, BM)
+    begin = stretch * length
+    count = tl.minimum(rows - begin, length).to(tl.int32)
+    total = tl.zeros((BM, BN), tl.float32)
+    for first in range(0, count, BK):
+        r = first + tl.arange(0, BK)
+        source, present = begin + r, r < count
+        if index is not None:
+            source, present = common.gathered(index + tap, source * TAPS, present)
+        grads = common.load_tile(dy + (begin + r) * dy_stride, r < count, n, N)
+        total = common.dot(
+            tl.trans(grads), common.load_tile(x + source * x_stride, present, k, K), total, PRECISION
+        )
+    common.store_tile(partial + ((stretch * N + n) * TAPS + tap) * K, n < N, k, K, total)
+
+
+def weight_gradient(dy: Tensor, x: Tensor, convolution: bool, index: Tensor | None = None) -> Tensor:
+    """(N, K); or (N, taps, K), given a (rows, taps) `index` in which -1 stands for a row of zeros."""
+    if index is None and suits_cublas(x, convolution):
+        return torch.mm(dy.T, x)
+    (rows, width), depth, taps = dy.shape, x.shape[1], 1 if index is None else index.shape[1]
+    tile = choose_tile(x, target_of(x).processors, width, depth, 64, widest=128)
+    tiles = cdiv(width, tile.m) * taps * cdiv(depth, tile.n)
+    count, length = stretches(x, rows, 4 * tile.k, tiles)
+    partial = x.new_empty(count, width, taps, depth, dtype=torch.float32)
+    launch(
+        _weight_gradient,
+        (tiles, count),
+        *(dy, x, index, partial, rows, length, dy.stride(0), x.stride(0)),
+        N=width,
+        K=depth,
+        TAPS=taps,
+        PRECISION=dot_precision(x.dtype, convolution),
+        **tile.options(),
+    )
+    return added(partial)[:, 0] if index is None else added(partial)
+
+
+def transposed(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """W.T with contiguous rows, as the kernels' dots read a weight, in one launch."""
+    return weight.T.to(dtype, memory_format=torch.contiguous_format).contiguous()
+
+
+def input_gradient(dy: Tensor, weight: Tensor, convolution: bool) -> Tensor:
+    if suits_cublas(dy, convolution):
+        return torch.mm(dy, cast(weight, dy.dtype))
+    return multiply(dy, transposed(weight, dy.dtype), None, convolution)
+
+
+def scattered(grad: Tensor, rows: Tensor | None, count: int) -> Tensor:
+    """The backward of a gather from `count` rows. PyTorch makes it deterministic on request."""
+    if rows is None:
+        return grad
+    return grad.new_zeros(count + 1, grad.shape[1]).index_add_(0, rows % (count + 1), grad)[:count]

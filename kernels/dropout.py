@@ -1,0 +1,66 @@
+"""out = x · gain where an element survives, and 0 elsewhere. `fastenc.reference.dropout` defines the mask.
+
+x, out: (rows, D). Other kernels apply the mask to their own tiles, in either orientation: it needs no state,
+and no exchange between threads. The kernel here is for dropout that has no such neighbour. A program owns one
+tile.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastenc.kernels import common
+from fastenc.kernels.gemm import output_tile
+from fastenc.kernels.runtime import cdiv, launch
+from fastenc.parameters import Dropout
+from fastenc.reference.dropout import FIRST, ODD, SECOND
+
+_ODD, _FIRST, _SECOND = tl.constexpr(ODD), tl.constexpr(FIRST), tl.constexpr(SECOND)
+_ROWS, _CHANNELS = 16, 128
+
+
+@triton.jit
+def _keys(index: tl.tensor, seed: tl.tensor) -> tl.tensor:
+    key = index.to(tl.uint32) * _ODD + seed.to(tl.uint32)
+    key = (key ^ (key >> 16)) * _FIRST
+    key = (key ^ (key >> 15)) * _SECOND
+    return key ^ (key >> 15)
+
+
+@triton.jit
+def survives(drop: Dropout, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """The mask, for row and column numbers that broadcast against each other."""
+    seed = tl.load(drop.seed)
+    mixed = ((_keys(row, seed) ^ _keys(column, seed >> 32)) * _ODD).to(tl.int32, bitcast=True)
+    return mixed > (drop.cutoff - 0x800001) * 256 + 255
+
+
+@triton.jit
+def thinned(x: tl.tensor, drop: Dropout, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """An fp32 tile after an optional dropout. Applied to a gradient, it is its own backward."""
+    if drop is not None:
+        x = tl.where(survives(drop, row, column), x * drop.gain, 0.0)
+    return x
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _dropout(
+    x: tl.tensor,
+    drop: Dropout,
+    out: tl.tensor,
+    rows: int,
+    D: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    row, live, c = output_tile(rows, D, BM, BN)
+    y = common.load_tile(x + row * D, live, c, D).to(tl.float32)
+    common.store_tile(out + row * D, live, c, D, thinned(y, drop, row[:, None], c[None, :]))
+
+
+def dropout(x: Tensor, drop: Dropout) -> Tensor:
+    (rows, width), out = x.shape, torch.empty_like(x)
+    grid = (cdiv(rows, _ROWS) * cdiv(width, _CHANNELS),)
+    launch(_dropout, grid, x, drop, out, rows, D=width, BM=_ROWS, BN=_CHANNELS)
+    return out

@@ -1,7 +1,7 @@
 """Which child modules may be read as parameters, and how the others are called.
 
 Ops read a layer's tensors and never call it. That is right only for a stock layer: one that the user has not
-replaced, subclassed, hooked or quantised.
+replaced, subclassed, hooked or quantised. A host's class counts as ours once `alias` has said so.
 """
 
 import threading
@@ -19,11 +19,27 @@ from fastenc.parameters import BatchNorm, Dense, LayerNorm
 
 Kind = TypeVar("Kind", bound=nn.Module)
 
+_aliases: dict[type, tuple[type[nn.Module], Callable[[Any], bool] | None]] = {}
 
-def unhooked(module: nn.Module) -> bool:
+
+def alias(theirs: type, kind: type[nn.Module], usual: Callable[[Any], bool] | None = None) -> None:
+    """Read instances of exactly `theirs` as a `kind`. `usual` rules out options that `kind` does not have."""
+    _aliases[theirs] = kind, usual
+
+
+def is_a(module: object, kind: type[Kind]) -> TypeGuard[Kind]:
+    """Whether the module's own forward computes what that of `kind` does."""
+    if type(module) is kind:
+        return True
+    known = _aliases.get(type(module))
+    return known is not None and known[0] is kind and (known[1] is None or known[1](module))
+
+
+def unhooked(module: nn.Module, pre_hooks: int = 0) -> bool:
+    """Whether a call runs only the class's forward, after `pre_hooks` that the caller has accounted for."""
     return not (
         module._forward_hooks
-        or module._forward_pre_hooks
+        or len(module._forward_pre_hooks) != pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
         or hooks._global_forward_hooks
@@ -35,7 +51,7 @@ def unhooked(module: nn.Module) -> bool:
 
 
 def stock(module: object, kind: type[Kind]) -> TypeGuard[Kind]:
-    return type(module) is kind and unhooked(module)
+    return is_a(module, kind) and unhooked(module)
 
 
 def ordinary(tensor: object) -> bool:

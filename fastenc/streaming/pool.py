@@ -30,7 +30,8 @@ class StreamPool:
     ) -> None:
         if not isinstance(encoder, ContextualBlockTransformerEncoder):
             raise InputError(
-                f"encoder is a {type(encoder).__name__}; expected a ContextualBlockTransformerEncoder"
+                f"encoder is a {type(encoder).__name__}; expected a ContextualBlockTransformerEncoder, "
+                "either fastenc's or one that fastenc.accelerate has converted"
             )
         check_at_least(1, capacity=capacity, backlog=backlog)
         if not encoder.geometry().size:
@@ -114,13 +115,15 @@ class StreamPool:
 
     def _copied(self, features: Tensor, *axes: int | str, lengths: Tensor | None = None) -> Tensor:
         engine, tokens = self._engine, self._encoder._tokens
-        check_shape("features", features, *axes, *([] if tokens else [engine.width]))
+        check_shape("features", features, *axes, *self._encoder._feature_axes(features))
         if not features.is_cpu and features.device != engine.device:
             raise InputError(f"features is on {features.device}; expected {engine.device} or the host")
         if features.dtype not in (torch.int32, torch.int64) if tokens else not features.is_floating_point():
             raise InputError(
                 f"features has dtype {features.dtype}; expected {'tokens' if tokens else 'floating point'}"
             )
+        if not tokens and features.shape[-1] > engine.width:  # The subsampler's strides never reach the rest.
+            features = features[..., : engine.width]
         rows = features.detach().to(engine.dtype, copy=True, memory_format=torch.contiguous_format)
         if tokens:
             self._check_tokens(rows, lengths)

@@ -69,8 +69,8 @@ class BeatsConfig:
         return f"BeatsConfig({vars(self)})"
 
 
-def activation_of(config: BeatsConfig) -> str:
-    return "gelu_accurate" if config.activation_fn == "gelu_fast" else config.activation_fn
+def activation_of(name: str) -> str:
+    return "gelu_accurate" if name == "gelu_fast" else name
 
 
 def check_config(config: BeatsConfig) -> None:
@@ -82,7 +82,7 @@ def check_config(config: BeatsConfig) -> None:
             raise InputError(f"{name} is {rate!r}; expected a probability from 0 to 1")
     if config.input_patch_size > kaldi.MELS:
         raise InputError(f"input_patch_size is {config.input_patch_size}; expected at most {kaldi.MELS} mels")
-    if activation_of(config) not in ACTIVATIONS:
+    if activation_of(config.activation_fn) not in ACTIVATIONS:
         raise InputError(f"activation_fn is {config.activation_fn!r}; expected one of {tuple(ACTIVATIONS)}")
     if config.deep_norm and config.layer_norm_first:
         raise InputError("deep_norm and layer_norm_first are both set; expected at most one of them")

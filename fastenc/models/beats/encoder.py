@@ -19,7 +19,7 @@ from fastenc.models.beats.augment import SpecAug, roll
 from fastenc.models.beats.checkpoint import ANCHOR, load_weights, read_checkpoint
 from fastenc.models.beats.config import BeatsConfig, check_config
 from fastenc.models.beats.front import embed, filterbank
-from fastenc.models.beats.plan import Patches, Tokens, plan_clips
+from fastenc.models.beats.plan import Patches, Plan, Tokens, beyond, plan_clips
 from fastenc.models.beats.transformer import TransformerEncoder, transform
 from fastenc.models.checks import check_at_least, check_lengths, check_matches_weights, check_shape
 
@@ -134,8 +134,7 @@ class BeatsEncoder(nn.Module):
         """(batch, samples) or (batch, frames, mels) and lengths, to (batch, tokens, width) and theirs."""
         x = self._checked("xs_pad", xs_pad, waveform_input)
         lengths = check_lengths("ilens", ilens, x)
-        if readable(lengths):
-            x = x[:, : int(lengths.max())]
+        x = self._trimmed(x, lengths)
         if self.roll_augment and self.training:
             x = roll(x, lengths, self.roll_interval)
         y, counts, _ = self._encode(x, lengths, None, self.max_layer)
@@ -162,7 +161,7 @@ class BeatsEncoder(nn.Module):
         y, counts, padding = self._encode(x, lengths, gaps, max_layer)
         if padding_mask is None:
             return y, None
-        return y, _beyond(counts, y.shape[1]) if padding is None else padding
+        return y, beyond(counts, y.shape[1]) if padding is None else padding
 
     def preprocess(self, source: Tensor) -> Tensor:
         """(batch, samples) to the normalised filterbank, (batch, frames, 128), in fp32 at least."""
@@ -186,11 +185,21 @@ class BeatsEncoder(nn.Module):
     def _step(self) -> tuple[int, int]:
         return round(1.5 * self.encoder_downsample_rate), self.encoder_downsample_rate
 
+    def _layer_count(self) -> int:
+        return self.config.encoder_layers
+
+    def _trimmed(self, x: Tensor, lengths: Tensor) -> Tensor:
+        return x[:, : int(lengths.max())] if readable(lengths) else x
+
+    def _hidden_tokens(self, gaps: Tensor, patches: Patches, plan: Plan, length: int) -> Tensor:
+        """Which tokens count as padding, given the mask of an input that is `length` long."""
+        return patches.touched(gaps, plan.tokens.longest)
+
     def _check_depth(self, depth: int | None) -> None:
         if depth is not None:
             check_at_least(0, max_layer=depth)
-            if depth > self.config.encoder_layers:
-                raise InputError(f"max_layer is {depth}; expected at most {self.config.encoder_layers}")
+            if depth > (most := self._layer_count()):
+                raise InputError(f"max_layer is {depth}; expected at most {most}")
 
     def _checked(self, name: str, x: Tensor, waveform: bool) -> Tensor:
         if waveform and isinstance(x, Tensor) and x.shape[2:] == (1,):
@@ -224,9 +233,9 @@ class BeatsEncoder(nn.Module):
         step = None if self.downsample_conv is None else self._step()
         alone = children.ignores_padding(self) and gaps is None
         plan = plan_clips(x, lengths, patches, step, alone, self.specaug is not None and self.training)
-        padding = _beyond(plan.counts, plan.tokens.longest) if plan.padded else None
+        padding = beyond(plan.counts, plan.tokens.longest) if plan.padded else None
         if gaps is not None:
-            padding = patches.touched(gaps, plan.tokens.longest)
+            padding = self._hidden_tokens(gaps, patches, plan, x.shape[1])
         tokens = Tokens(plan.tokens, None if padding is None else padding.flatten())
 
         y = transform(self.encoder, embed(self, x, plan, patches, tokens), tokens, depth, mix)
@@ -241,7 +250,7 @@ class BeatsEncoder(nn.Module):
             (self.cross_embed_positions, heads.add_positions),
         ):
             if module is not None:
-                padding = _beyond(counts, plan.width) if padding is None else padding
+                padding = beyond(counts, plan.width) if padding is None else padding
                 y = apply(module, y, padding, alone)
         return y, counts, padding
 
@@ -262,7 +271,3 @@ def _initialise(layer: nn.Linear | nn.Conv2d | None) -> None:
         nn.init.xavier_normal_(layer.weight)
         if layer.bias is not None:
             nn.init.zeros_(layer.bias)
-
-
-def _beyond(counts: Tensor, width: int) -> Tensor:
-    return torch.arange(width, device=counts.device) >= counts[:, None]

@@ -31,7 +31,10 @@ class TransformerSentenceEncoderLayer(nn.Module):
     def __init__(self, config: BeatsConfig, bias_table: nn.Embedding | None) -> None:
         super().__init__()
         width, hidden = config.encoder_embed_dim, config.encoder_ffn_embed_dim
-        self.activation_name, self.layer_norm_first = activation_of(config), config.layer_norm_first
+        self.activation_name, self.layer_norm_first = (
+            activation_of(config.activation_fn),
+            config.layer_norm_first,
+        )
         self.deep_norm_alpha = (2 * config.encoder_layers) ** 0.25 if config.deep_norm else 1.0
         self.self_attn = MultiheadAttention(config, bias_table)
         self.dropout1, self.dropout2, self.dropout3 = (
@@ -135,5 +138,5 @@ def run_layer(
     y = ops.qkv(operand, None, w.query, w.key, w.value)
     y = ops.linear(ops.relative_attention(y, *tokens, table, w.gate, heads, w.attention_dropout), w.out)
     x, operand = ops.add_norm(F.dropout(y, w.dropout1), x, scale, w.norm2 if before else w.norm1, before)
-    y = ops.mlp(operand, w.expand, w.contract, layer.activation_name, w.dropout2)
+    y = ops.mlp(operand, w.expand, w.contract, activation_of(layer.activation_name), w.dropout2)
     return ops.add_norm(F.dropout(y, w.dropout3), x, scale, None if before else w.norm2, before)

@@ -50,6 +50,11 @@ class Plan:
     padded: bool  # Whether `tokens` has rows that stand for padding.
 
 
+def beyond(counts: Tensor, width: int) -> Tensor:
+    """The padding mask for these lengths."""
+    return torch.arange(width, device=counts.device) >= counts[:, None]
+
+
 def _scaled(layout: Layout, by: int) -> Layout:
     sizes = layout.rows * by, layout.longest * by, layout.pitch * by
     return Layout(layout.starts * by, layout.lengths * by, *sizes, layout.even)

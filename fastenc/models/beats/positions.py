@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.weight_norm import WeightNorm
 
 from fastenc import ops
 from fastenc.layout import Layout
@@ -55,11 +56,24 @@ def make_position_conv(width: int, taps: int, groups: int) -> nn.Sequential:
     return nn.Sequential(WeightNormConv1d(width, taps, groups), SamePad(taps), nn.GELU())
 
 
+def _stock_convolution(conv: Any) -> bool:
+    """Ours, or the same as ESPnet builds it: a Conv1d whose one hook computes the weight."""
+    if type(conv) is not nn.Conv1d:
+        return children.stock(conv, WeightNormConv1d)
+    if not children.unhooked(conv, pre_hooks=1) or conv.bias is None:
+        return False
+    (hook,) = conv._forward_pre_hooks.values()
+    geometry = conv.stride, conv.padding, conv.dilation, conv.padding_mode
+    centred = geometry == ((1,), (conv.kernel_size[0] // 2,), (1,), "zeros")
+    return centred and type(hook) is WeightNorm and (hook.name, hook.dim) == ("weight", 2)
+
+
 def run_position_conv(module: nn.Module, x: Tensor, layout: Layout) -> Tensor:
     if children.stock(module, nn.Sequential) and len(module) == 3:
+        conv: Any
         conv, trim, activation = module
         exact = children.stock(activation, nn.GELU) and activation.approximate == "none"
-        if children.stock(conv, WeightNormConv1d) and children.stock(trim, SamePad) and exact:
+        if _stock_convolution(conv) and children.stock(trim, SamePad) and exact:
             return ops.position_conv(x, layout, conv.weight_v, conv.weight_g, conv.bias)
     batch = layout.pad(x, layout.longest)
     if layout.even:

@@ -61,11 +61,12 @@ def _in_turn(layers: nn.Module, x: Tensor, run: Pass, run_layer: RunLayer, wante
 
 def run_layers(layers: nn.Module, x: Tensor, run: Pass, run_layer: RunLayer) -> Tensor:
     """The wanted rows of the last layer's output."""
-    if type(layers) not in (Layers, nn.Sequential, nn.ModuleList):
+    ours = children.is_a(layers, Layers)
+    if not (ours or children.is_a(layers, nn.Sequential) or children.is_a(layers, nn.ModuleList)):
         raise InputError(
             f"encoders is a {type(layers).__name__}; expected a sequence of layers, which may be wrapped"
         )
-    if type(layers) is not Layers or children.unhooked(layers):
+    if not ours or children.unhooked(layers):
         return _in_turn(layers, x, run, run_layer, run.wanted)
     with children.handing(layers, (run, run_layer)):
         return take(call_unfolded(layers, x, run, pointwise=True), run.wanted)

@@ -144,8 +144,12 @@ class ContextualBlockTransformerEncoder(nn.Module):
         """One chunk of each stream: the frames that are now ready, their counts, and the next call's state."""
         return encode_chunk(self, xs_pad, self._checked(xs_pad, ilens), prev_states, is_final)
 
+    def _feature_axes(self, x: object) -> list[int | str]:
+        """What must follow time in the shape of the input `x`."""
+        return [] if self._tokens else [self._input_size]
+
     def _checked(self, xs_pad: Tensor, ilens: Tensor) -> Tensor:
-        check_shape("xs_pad", xs_pad, "batch", "time", *([] if self._tokens else [self._input_size]))
+        check_shape("xs_pad", xs_pad, "batch", "time", *self._feature_axes(xs_pad))
         check_matches_weights("xs_pad", xs_pad, self, dtype=not self._tokens)
         if self._tokens and xs_pad.dtype not in (torch.int32, torch.int64):
             raise InputError(

@@ -102,7 +102,7 @@ def _feed_forward_of(module: object, width: int) -> _FeedForward | None:
         expand, contract = children.linear_of(module.w_1), children.linear_of(module.w_2)
     elif children.stock(module, ConvFeedForward):
         expand = _centred_convolution_of(module.w_1)
-        contract = (children.linear_of if module.linear_out else _centred_convolution_of)(module.w_2)
+        contract = children.linear_of(module.w_2) or _centred_convolution_of(module.w_2)
     else:
         return None
     dropout = children.dropout_of(module.dropout)
@@ -169,9 +169,8 @@ def run_layer(layer: nn.Module, x: Tensor, run: Pass, rows: Tensor | None) -> Te
     """The layer's output, at `rows` only if they are given."""
     w = weights_of(layer, x.shape[1])
     if w is None:
-        pointwise = (
-            type(layer) is ContextualBlockEncoderLayer and type(layer.feed_forward) is PositionwiseFeedForward
-        )
+        known = children.is_a(layer, ContextualBlockEncoderLayer)
+        pointwise = known and children.is_a(layer.feed_forward, PositionwiseFeedForward)
         return ops.take_rows(call_unfolded(layer, x, run, pointwise), rows)
     expand, contract, dropout = w.feed_forward
     # A convolution across rows needs all of them, and row 0 as well.

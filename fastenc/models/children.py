@@ -121,6 +121,11 @@ def call(module: nn.Module, /, *args: Any, **keywords: Any) -> Any:
     return module(*args, **keywords)
 
 
+def defer(model: nn.Module, reason: str) -> None:
+    """Note that a host's own code is about to run a whole model."""
+    tracing.record(type(model).__name__, "module", reason)
+
+
 class _Handover(threading.local):
     def __init__(self) -> None:
         self.value: tuple[nn.Module | None, Any] = None, None

@@ -1,0 +1,140 @@
+"""`accelerate` and `restore`: finding the encoders in a live model, and changing their class."""
+
+import sys
+import warnings
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from importlib import import_module
+from types import FunctionType, ModuleType
+from typing import NamedTuple, TypeVar
+
+from torch import Tensor, nn
+
+from fastenc.errors import InputError
+from fastenc.hosts.hosted import CLASSES, Hosted, mixed, obstacle
+from fastenc.hosts.imports import HOSTS
+
+Model = TypeVar("Model")
+# How many attributes or items away from a wrapper its models may be. pyannote's pipelines need two.
+_REACH = 4
+_OPAQUE = type, ModuleType, FunctionType, Tensor, str, bytes, int, float
+
+
+def _joined(path: str, name: object) -> str:
+    return f"{path}.{name}" if path else str(name)
+
+
+def _models(root: object) -> Iterator[tuple[str, nn.Module]]:
+    """`root` if it is a module, or else the modules that it holds."""
+    queue, seen = deque([("", root, 0)]), {id(root)}
+    while queue:
+        path, value, distance = queue.popleft()
+        if isinstance(value, nn.Module):
+            yield path, value
+        elif distance < _REACH:
+            for name, item in _contents(value):
+                if not issubclass(type(item), _OPAQUE) and id(item) not in seen:
+                    seen.add(id(item))
+                    queue.append((_joined(path, name), item, distance + 1))
+
+
+def _contents(value: object) -> Iterable[tuple[object, object]]:
+    if isinstance(value, list | tuple):
+        return enumerate(value)
+    return list((value if isinstance(value, dict) else getattr(value, "__dict__", {})).items())
+
+
+def _hosted_class(module: nn.Module) -> type[Hosted] | None:
+    for base in type(module).__mro__:
+        ours, names = HOSTS.get(base.__module__, ("", ()))
+        if base.__name__ in names:
+            import_module(ours)
+            return CLASSES.get(base)
+    return None
+
+
+def _standalone(module: nn.Module) -> bool:
+    return any(
+        base.__module__.startswith("fastenc.models.") and base.__name__ in names
+        for base in type(module).__mro__
+        for _, names in HOSTS.values()
+    )
+
+
+class Found(NamedTuple):
+    """An encoder that is not inside another one that runs on fastenc."""
+
+    path: str
+    name: str
+    obstacle: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name} at {self.path}" if self.path else self.name
+
+    def refusal(self) -> str:
+        return f"{self} was left alone, since {self.obstacle}"
+
+
+def convert(root: object) -> list[Found]:
+    """Convert all that can be, and list what was found. Blocks inside a converted encoder are not listed."""
+    found, seen = [], set[int]()
+
+    def visit(path: str, module: nn.Module, inside: bool) -> None:
+        if id(module) in seen:
+            return
+        seen.add(id(module))
+        fast, reason = _standalone(module), None
+        if not fast and (hosted := _hosted_class(module)) is not None:
+            fast = (reason := obstacle(module, hosted)) is None
+            if fast:
+                module.__class__ = hosted if type(module) is hosted._host else mixed(type(module), hosted)
+                hosted._adopt(module)  # type: ignore[arg-type]
+        if reason or (fast and not inside):
+            found.append(Found(path, type(module).__name__, reason))
+        for name, child in module.named_children():
+            visit(_joined(path, name), child, inside or fast)
+
+    for path, model in _models(root):
+        visit(path, model, False)
+    return found
+
+
+def report(encoders: list[Found]) -> None:
+    counts = Counter(encoder.name for encoder in encoders)
+    parts = {str(e) if counts[e.name] == 1 else f"{counts[e.name]} of {e.name}": None for e in encoders}
+    print(f"fastenc: accelerated {', '.join(parts)}", file=sys.stderr)
+
+
+def accelerate(model: Model, *, quiet: bool = False) -> Model:
+    """Make every supported ESPnet or SpeechBrain encoder in `model` run on fastenc, in place, and return `model`.
+
+    Parameters, buffers, hooks and checkpoint keys stay as they are. A warning names each encoder that is left
+    alone, such as a subclass with its own forward.
+
+    Args:
+        model: A module, or an object that holds modules, such as `Speech2Text`.
+        quiet: Do not list the converted encoders on standard error.
+
+    Raises:
+        InputError: Nothing in `model` can run on fastenc.
+    """
+    found = convert(model)
+    refusals = [encoder.refusal() for encoder in found if encoder.obstacle]
+    if not (fast := [encoder for encoder in found if not encoder.obstacle]):
+        supported = ", ".join(dict.fromkeys(names[0] for _, names in HOSTS.values()))
+        problem = f"model is a {type(model).__name__} with nothing to accelerate"
+        raise InputError("; ".join([problem, *(refusals or [f"expected it to hold one of {supported}"])]))
+    for refusal in refusals:
+        warnings.warn(f"fastenc: {refusal}", stacklevel=2)
+    if not quiet:
+        report(fast)
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Give every converted encoder in `model` its own class back, in place, and return `model`."""
+    for _, root in _models(model):
+        for module in root.modules():
+            if isinstance(module, Hosted) and "_original" in vars(type(module)):
+                module.__class__ = module._original  # type: ignore[assignment]
+    return model

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fastenc.kernels import common
 from fastenc.kernels.gemm import choose_tile
-from fastenc.kernels.runtime import cdiv, dot_precision, launch
+from fastenc.kernels.runtime import Tile, cdiv, dot_precision, launch
 from fastenc.layout import Layout
 from fastenc.parameters import BatchNorm, Dense
 
@@ -117,6 +117,12 @@ def channels_last(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return weight.movedim(1, -1).to(dtype, memory_format=torch.contiguous_format).contiguous()
 
 
+def convolution_tile(x: Tensor, layout: Layout, groups: int, width: int, depth: int) -> Tile:
+    tile = choose_tile(x, layout.items * groups, layout.longest, width, depth, widest=128)
+    # 80 mels would fill only 5/8 of two 64-deep chunks.
+    return tile._replace(k=min(tile.k, 32)) if depth % tile.k else tile
+
+
 def conv1d(
     x: Tensor,
     source: Layout,
@@ -127,14 +133,13 @@ def conv1d(
     relu: bool,
     norm: BatchNorm | None,
     residual: Tensor | None,
+    kept: tuple[Tensor, ...] | None = None,
 ) -> Tensor:
     channels, depth, taps = layer.weight.shape
     groups = x.shape[1] // depth
     weight = channels_last(layer.weight, x.dtype)
-    out = (x if residual is None else residual).new_empty(target.rows, channels)
-    tile = choose_tile(x, target.items * groups, target.longest, channels // groups, depth, widest=128)
-    if depth % tile.k:
-        tile = tile._replace(k=min(tile.k, 32))  # 80 mels would fill only 5/8 of two 64-deep chunks.
+    out = target.new_rows(x if residual is None else residual, channels, cleared=kept is not None)
+    tile = convolution_tile(x, target, groups, channels // groups, depth)
     tiles = cdiv(target.longest, tile.m)
     launch(
         _conv1d,

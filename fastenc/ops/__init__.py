@@ -1,7 +1,7 @@
 """The operations that models are made of. Each settles its dtypes, then runs as a kernel or as its reference."""
 
 from fastenc.ops.beats import add_norm, kaldi_fbank, mlp, patch_embed, position_conv, relative_attention
-from fastenc.ops.convolution import conv1d
+from fastenc.ops.convolution import batch_norm, conv1d
 from fastenc.ops.dense import dropout, linear
 from fastenc.ops.tdnn import attentive_pool, excite, moments, pooling_hidden, res2net
 from fastenc.ops.transformer import (
@@ -23,6 +23,7 @@ __all__ = [
     "add_positions",
     "assemble",
     "attentive_pool",
+    "batch_norm",
     "block_attention",
     "carry",
     "conv1d",

@@ -1,4 +1,4 @@
-"""BatchNorm with running statistics, on rows × channels."""
+"""BatchNorm with given statistics, on rows × channels, and optionally a tanh after it."""
 
 import torch
 from torch import Tensor
@@ -13,8 +13,9 @@ def scale_and_shift(norm: BatchNorm) -> tuple[Tensor, Tensor]:
     return scale, torch.addcmul(norm.bias.to(dtype), norm.mean.to(dtype), scale, value=-1)
 
 
-def batch_norm(x: Tensor, norm: BatchNorm | None) -> Tensor:
+def batch_norm(x: Tensor, norm: BatchNorm | None, tanh: bool = False) -> Tensor:
     if norm is None:
         return x
     scale, shift = scale_and_shift(norm)
-    return torch.addcmul(shift, x, scale).to(x.dtype)
+    y = torch.addcmul(shift, x, scale)
+    return (y.tanh() if tanh else y).to(x.dtype)

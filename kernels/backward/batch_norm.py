@@ -1,0 +1,135 @@
+"""The backward of n = (x − mean) · scale + bias, with scale = weight / sqrt(variance + eps), for every op that applies it.
+
+Given dn, dx = dn · scale, and all four of the norm's gradients follow from S₀ = Σ dn and S₁ = Σ dn · (x − mean):
+
+    dweight = S₁ / deviation;  dbias = S₀;  dmean = −S₀ · scale;  dvariance = −S₁ · weight / (2 · deviation³).
+
+Batch statistics are ordinary inputs here: the op that measured them carries dmean and dvariance on to x.
+
+Kernels write partial sums, (parts, 2, C), and a small launch finishes them. In the op's own kernel a program owns
+some channels of a stretch of rows.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastenc.kernels import common
+from fastenc.kernels.activations import activate
+from fastenc.kernels.backward.products import stretches
+from fastenc.kernels.runtime import cdiv, launch
+from fastenc.parameters import BatchNorm
+
+_ROWS, _CHANNELS, _FINISHED = 32, 64, 32
+
+
+@triton.jit
+def centre(norm: BatchNorm, c: tl.tensor, C: int) -> tl.tensor:
+    if norm is None:
+        mean = tl.zeros(c.shape, tl.float32)
+    else:
+        mean = common.load_vector(norm.mean, c, C)
+    return mean
+
+
+@triton.jit
+def store_sums(
+    sums: tl.tensor, part: int, c: tl.tensor, C: int, plain: tl.tensor, centred: tl.tensor
+) -> None:
+    if sums is not None:
+        at = sums + part.to(tl.int64) * 2 * C + c
+        tl.store(at, plain, mask=c < C)
+        tl.store(at + C, centred, mask=c < C)
+
+
+@triton.jit
+def finished(sums: tl.tensor, parts: int, norm: BatchNorm, c: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The norm's four gradients."""
+    plain = tl.zeros((32, c.shape[0]), tl.float32)
+    centred = plain
+    for first in range(0, parts, 32):
+        part = first + tl.arange(0, 32).to(tl.int64)
+        plain += common.load_tile(sums + part * 2 * C, part < parts, c, C)
+        centred += common.load_tile(sums + part * 2 * C + C, part < parts, c, C)
+    inverse = tl.rsqrt(tl.load(norm.variance + c, mask=c < C, other=1.0).to(tl.float32) + norm.eps)
+    scale = common.load_vector(norm.weight, c, C) * inverse
+    d_weight, d_bias = tl.sum(centred, 0) * inverse, tl.sum(plain, 0)
+    return d_weight, d_bias, -d_bias * scale, -0.5 * d_weight * scale * inverse
+
+
+@triton.jit
+def store_finished(out: tl.tensor, gradients: tl.tuple, c: tl.tensor, C: tl.constexpr) -> None:
+    for field in tl.static_range(4):
+        tl.store(out + field * C + c, gradients[field], mask=c < C)
+
+
+@triton.jit(do_not_specialize=["parts"])
+def _finish_norm(
+    sums: tl.tensor, norm: BatchNorm, out: tl.tensor, parts: int, C: tl.constexpr, BC: tl.constexpr
+) -> None:
+    c = tl.program_id(0) * BC + tl.arange(0, BC)
+    store_finished(out, finished(sums, parts, norm, c, C), c, C)
+
+
+def new_sums(x: Tensor, parts: int, wanted: Any) -> Tensor | None:
+    """Room for the partial sums of a norm of x, if any of its gradients is `wanted`."""
+    return x.new_empty(parts, 2, x.shape[1], dtype=torch.float32) if wanted and any(wanted) else None
+
+
+def norm_gradients(sums: Tensor | None, norm: BatchNorm | None) -> tuple[Tensor | None, ...] | None:
+    """In BatchNorm's structure."""
+    if sums is None:
+        return None
+    parts, _, channels = sums.shape
+    out = sums.new_empty(4, channels)
+    launch(_finish_norm, (cdiv(channels, _FINISHED),), sums, norm, out, parts, C=channels, BC=_FINISHED)
+    return *out.unbind(), None
+
+
+@triton.jit(do_not_specialize=["rows", "length"])
+def _batch_norm_gradient(
+    grad: tl.tensor,
+    x: tl.tensor,
+    norm: BatchNorm,
+    dx: tl.tensor,
+    sums: tl.tensor,
+    rows: int,
+    length: int,
+    C: tl.constexpr,
+    TANH: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    stretch, c = common.item_channels(C, BN)
+    scale, shift = common.scale_and_shift(norm, c, C)
+    mean = centre(norm, c, C)
+    plain = tl.zeros((BM, BN), tl.float32)
+    centred = plain
+    for first in tl.range(stretch * length, tl.minimum(stretch * length + length, rows), BM, num_stages=3):
+        row = first + tl.arange(0, BM).to(tl.int64)
+        g = common.load_tile(grad + row * C, row < rows, c, C).to(tl.float32)
+        if x is not None:
+            values = common.load_tile(x + row * C, row < rows, c, C).to(tl.float32)
+            if TANH:
+                y = activate(values * scale[None, :] + shift[None, :], "tanh")
+                g *= 1 - y * y
+            plain += g
+            centred += g * (values - mean[None, :])
+        common.store_tile(dx + row * C, row < rows, c, C, g * scale[None, :])
+    store_sums(sums, stretch, c, C, tl.sum(plain, 0), tl.sum(centred, 0))
+
+
+def unsaved(wanted: Any, tanh: bool) -> list[str]:
+    return [] if tanh or any(wanted.norm) else ["x"]
+
+
+def backward(grad: Tensor, wanted: Any, x: Tensor | None, norm: BatchNorm, tanh: bool) -> dict[str, Any]:
+    (rows, channels), across = grad.shape, cdiv(grad.shape[1], _CHANNELS)
+    count, length = stretches(grad, rows, _ROWS, across, waves=4)
+    dx, sums = torch.empty_like(grad), new_sums(grad, count, wanted.norm)
+    args = grad, x, norm, dx, sums, rows, length
+    launch(_batch_norm_gradient, (count * across,), *args, C=channels, TANH=tanh, BM=_ROWS, BN=_CHANNELS)
+    return {"x": dx, "norm": norm_gradients(sums, norm)}

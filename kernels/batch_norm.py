@@ -1,0 +1,42 @@
+"""out = norm(x), or its tanh, for a BatchNorm that no other kernel applies on its way.
+
+x, out: (rows, C). A program owns one tile.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastenc.kernels import common
+from fastenc.kernels.activations import activate
+from fastenc.kernels.gemm import output_tile
+from fastenc.kernels.runtime import cdiv, launch
+from fastenc.parameters import BatchNorm
+
+_ROWS, _CHANNELS = 64, 64
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _batch_norm(
+    x: tl.tensor,
+    norm: BatchNorm,
+    out: tl.tensor,
+    rows: int,
+    C: tl.constexpr,
+    TANH: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    row, live, c = output_tile(rows, C, BM, BN)
+    y = common.batch_norm(common.load_tile(x + row * C, live, c, C), norm, c, C)
+    if TANH:
+        y = activate(y, "tanh")
+    common.store_tile(out + row * C, live, c, C, y)
+
+
+def batch_norm(x: Tensor, norm: BatchNorm, tanh: bool) -> Tensor:
+    (rows, channels), out = x.shape, torch.empty_like(x)
+    grid = (cdiv(rows, _ROWS) * cdiv(channels, _CHANNELS),)
+    launch(_batch_norm, grid, x, norm, out, rows, C=channels, TANH=tanh, BM=_ROWS, BN=_CHANNELS)
+    return out

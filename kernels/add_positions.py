@@ -1,4 +1,4 @@
-"""Positional encoding: out[r] = x[r] · √D + sinusoid(position[r]).
+"""Positional encoding: out[r] = dropout(x[r] · √D + sinusoid(position[r])).
 
 x, out: (rows, D). Channel 2i holds sin(position · frequency[i]) and channel 2i + 1 the cosine. The angle is
 rounded to fp32, as it was when the models were trained. There is no table, so any position costs the same.
@@ -12,8 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from fastenc.kernels import common
+from fastenc.kernels.dropout import thinned
 from fastenc.kernels.gemm import output_tile
 from fastenc.kernels.runtime import cdiv, launch
+from fastenc.parameters import Dropout
 
 _ROWS, _CHANNELS = 16, 64
 
@@ -40,6 +42,7 @@ def _add_positions(
     x: tl.tensor,
     positions: tl.tensor,
     frequencies: tl.tensor,
+    drop: Dropout,
     out: tl.tensor,
     rows: int,
     scale: float,
@@ -50,12 +53,27 @@ def _add_positions(
     row, live, c = output_tile(rows, D, BM, BN)
     y = common.load_tile(x + row * D, live, c, D).to(tl.float32) * scale
     y += sinusoid(tl.load(positions + row, mask=live, other=0), frequencies, c, D)
-    common.store_tile(out + row * D, live, c, D, y)
+    common.store_tile(out + row * D, live, c, D, thinned(y, drop, row[:, None], c[None, :]))
 
 
-def add_positions(x: Tensor, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+def add_positions(
+    x: Tensor, positions: Tensor, frequencies: Tensor, scale: float, drop: Dropout | None
+) -> Tensor:
     rows, width = x.shape
     out = torch.empty_like(x)
     grid = (cdiv(rows, _ROWS) * cdiv(width, _CHANNELS),)
-    launch(_add_positions, grid, x, positions, frequencies, out, rows, scale, D=width, BM=_ROWS, BN=_CHANNELS)
+    launch(
+        _add_positions,
+        grid,
+        x,
+        positions,
+        frequencies,
+        drop,
+        out,
+        rows,
+        scale,
+        D=width,
+        BM=_ROWS,
+        BN=_CHANNELS,
+    )
     return out

@@ -1,7 +1,8 @@
 """Cut frames into overlapping blocks, add their positions, and give each block its first context vector.
 
 frames: (rows, D); out: (blocks · (size + 1), D). A block's rows are its frames, zeros where the utterance has
-ended, and last the context: the mean or maximum of its frames, encoded at the block's number.
+ended, and last the context: the mean or maximum of its frames, encoded at the block's number. Dropout follows the
+encoding, and a frame has the same mask in every block that holds it.
 
 A program owns some channels of one block, so the context is a reduction over rows that it reads anyway.
 """
@@ -13,18 +14,22 @@ from torch import Tensor
 from fastenc.blocks import Blocks
 from fastenc.kernels import common
 from fastenc.kernels.add_positions import sinusoid
+from fastenc.kernels.dropout import thinned
 from fastenc.kernels.runtime import cdiv, launch
+from fastenc.parameters import Dropout
 
 _ROWS, _CHANNELS = 8, 128
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _assemble(
     frames: tl.tensor,
     frequencies: tl.tensor,
     out: tl.tensor,
     windows: tl.tuple,
     numbers: tl.tensor,
+    drop: Dropout,
+    rows: int,
     scale: float,
     D: tl.constexpr,
     SIZE: tl.constexpr,
@@ -48,6 +53,7 @@ def _assemble(
         else:
             summary = tl.where(real, tl.maximum(summary, x), summary)
         y = x * scale + sinusoid(number * HOP + r, frequencies, c, D)
+        y = thinned(y, drop, (start + r)[:, None], c[None, :])
         common.store_tile(out + r * D, r < SIZE, c, D, tl.where(real, y, 0.0))
     if AVERAGE:
         context = tl.sum(summary, 0, keep_dims=True) / tl.maximum(count, 1)
@@ -55,18 +61,27 @@ def _assemble(
         context = tl.where(count > 0, tl.max(summary, 0, keep_dims=True), 0.0)
     if ENCODE_CONTEXT:
         context = context * scale + sinusoid(tl.full((1,), 0, tl.int64) + number, frequencies, c, D)
+        context = thinned(context, drop, rows + block, c[None, :])
     tl.store(out + SIZE * D + c[None, :], context, mask=(c < D)[None, :])
 
 
 def assemble(
-    frames: Tensor, blocks: Blocks, frequencies: Tensor, scale: float, average: bool, encode_context: bool
+    frames: Tensor,
+    blocks: Blocks,
+    frequencies: Tensor,
+    scale: float,
+    average: bool,
+    encode_context: bool,
+    drop: Dropout | None,
+    kept: tuple[()] | None = None,
 ) -> Tensor:
     width = frames.shape[1]
-    out = frames.new_empty(blocks.rows, width)
+    spare = kept is not None and blocks.rows > blocks.spans.queries.rows  # Backward sums over these too.
+    out = (frames.new_zeros if spare else frames.new_empty)(blocks.rows, width)
     launch(
         _assemble,
         (len(blocks.number) * cdiv(width, _CHANNELS),),
-        *(frames, frequencies, out, (blocks.first, blocks.count), blocks.number, scale),
+        *(frames, frequencies, out, (blocks.first, blocks.count), blocks.number, drop, len(frames), scale),
         D=width,
         SIZE=blocks.geometry.size,
         HOP=blocks.geometry.hop,

@@ -1,4 +1,4 @@
-"""Attention within blocks, with context vectors: out = softmax(q @ k.T / √d) @ v, per block and head.
+"""Attention within blocks, with context vectors: out = dropout(softmax(q @ k.T / √d)) @ v, per block and head.
 
 qkv: (rows, 3 · heads · d); out: (rows, heads · d). A block is its frames and then its context vector. Every
 row is a query. The keys are the frames and, in place of the block's own context, the previous block's, which
@@ -8,24 +8,51 @@ A program owns one head of one block. Real blocks fit a single tile. Longer span
 with `block_size=0`, are tiled in both directions under an online softmax.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fastenc.blocks import Spans
 from fastenc.kernels import common
+from fastenc.kernels.dropout import thinned
 from fastenc.kernels.runtime import cdiv, dot_precision, launch, tile_side
+from fastenc.parameters import Dropout
 
 MAX_HEAD = 128
+
+
+@triton.jit
+def load_keys(
+    qkv: tl.tensor,
+    start: tl.tensor,
+    j: tl.tensor,
+    keys: int,
+    contexts: tl.tensor,
+    block: int,
+    d: tl.tensor,
+    CONTEXT_ROW: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HEAD: tl.constexpr,
+) -> tl.tuple:
+    """A block's keys and values number `j`, of one head."""
+    row = start + j
+    if contexts is not None:
+        row = tl.where(j == CONTEXT_ROW, tl.load(contexts + block), row)
+    rows = qkv + row * (3 * WIDTH) + WIDTH
+    return common.load_tile(rows, j < keys, d, HEAD), common.load_tile(rows + WIDTH, j < keys, d, HEAD)
 
 
 @triton.jit(do_not_specialize=["tiles"])
 def _block_attention(
     qkv: tl.tensor,
     out: tl.tensor,
+    log_mass: tl.tensor,
     queries: tl.tuple,
     key_counts: tl.tensor,
     contexts: tl.tensor,
+    drop: Dropout,
     tiles: int,
     scale: float,
     HEADS: tl.constexpr,
@@ -50,42 +77,55 @@ def _block_attention(
         total = tl.zeros((BM, BK), tl.float32)
         for first_key in range(0, BN if ONE_TILE else keys, BN):
             j = first_key + tl.arange(0, BN)
-            row = start + j
-            if contexts is not None:
-                row = tl.where(j == CONTEXT_ROW, tl.load(contexts + block), row)
-            k = common.load_tile(qkv + row * (3 * width) + width, j < keys, d, HEAD)
-            v = common.load_tile(qkv + row * (3 * width) + 2 * width, j < keys, d, HEAD)
+            k, v = load_keys(qkv, start, j, keys, contexts, block, d, CONTEXT_ROW, width, HEAD)
             logits = common.dot(q, tl.trans(k), None, PRECISION) * (scale * common.LOG2_E)
             peak, decay, weights = common.softmax_step(
                 peak, tl.where((j < keys)[None, :], logits, float("-inf"))
             )
             mass = mass * decay + tl.sum(weights, 1)
+            weights = thinned(weights, drop, ((start + i) * HEADS + head)[:, None], j[None, :])
             total = common.dot(weights.to(v.dtype), v, total * decay[:, None], PRECISION)
         # With no keys the output is zero, as upstream's.
         y = tl.where(keys > 0, total / mass[:, None], 0.0)
         common.store_tile(out + (start + i) * width + head * HEAD, i < length, d, HEAD, y)
+        if log_mass is not None:
+            tl.store(log_mass + (start + i) * HEADS + head, peak + tl.log2(mass), mask=i < length)
 
 
-def block_attention(qkv: Tensor, spans: Spans, heads: int, dropout: float) -> Tensor:
-    assert not dropout
+def new_rows(qkv: Tensor, spans: Spans, width: int, cleared: bool) -> Tensor:
+    """As `Layout.new_rows`, with the spare rows that follow the spans."""
+    skips = not spans.queries.dense or spans.queries.rows < len(qkv)
+    return (qkv.new_zeros if cleared and skips else qkv.new_empty)(len(qkv), width)
+
+
+def constants(qkv: Tensor, spans: Spans, heads: int, tiles: int) -> dict[str, Any]:
+    head = qkv.shape[1] // (3 * heads)
+    return {
+        "HEADS": heads,
+        "HEAD": head,
+        "CONTEXT_ROW": None if spans.context is None else spans.queries.pitch - 1,
+        "ONE_TILE": tiles == 1,
+        "PRECISION": dot_precision(qkv.dtype, convolution=False),
+        "BK": tile_side(head),
+    }
+
+
+def block_attention(
+    qkv: Tensor, spans: Spans, heads: int, drop: Dropout | None, kept: tuple[Tensor] | None = None
+) -> Tensor:
     width = qkv.shape[1] // 3
     head, longest = width // heads, spans.queries.longest
     # Hopper's wgmma needs 64 rows; small blocks and wide fp32 heads do better with fewer.
     side = 32 if longest <= 32 or tile_side(head) * qkv.element_size() > 256 else 64
-    tiles = cdiv(longest, side)
-    out = qkv.new_empty(len(qkv), width)
+    tiles, out = cdiv(longest, side), new_rows(qkv, spans, width, cleared=kept is not None)
     launch(
         _block_attention,
         (spans.queries.items * tiles * heads,),
-        *(qkv, out, spans.queries.spans, spans.keys.lengths, spans.context, tiles, head**-0.5),
-        HEADS=heads,
-        HEAD=head,
-        CONTEXT_ROW=None if spans.context is None else spans.queries.pitch - 1,
-        ONE_TILE=tiles == 1,
-        PRECISION=dot_precision(qkv.dtype, convolution=False),
+        *(qkv, out, kept and kept[0], spans.queries.spans, spans.keys.lengths, spans.context, drop),
+        *(tiles, head**-0.5),
+        **constants(qkv, spans, heads, tiles),
         BM=side,
         BN=side,
-        BK=tile_side(head),
         num_warps=side // 16,
         num_stages=1 if tiles == 1 or qkv.element_size() == 4 else 2,
     )

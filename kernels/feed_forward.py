@@ -1,4 +1,4 @@
-"""out = residual + relu(x @ W₁.T + b₁) @ W₂.T + b₂.
+"""out = residual + dropout(dropout(relu(x @ W₁.T + b₁)) @ W₂.T + b₂).
 
 x, residual, out: (rows, D); W₁: (H, D); W₂: (D, H).
 
@@ -13,9 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from fastenc.kernels import common
+from fastenc.kernels.dropout import thinned
 from fastenc.kernels.linear import linear
 from fastenc.kernels.runtime import Target, Tile, cdiv, launch, target_of, tile_side
-from fastenc.parameters import Dense
+from fastenc.parameters import Dense, Dropout
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -24,6 +25,8 @@ def _feed_forward(
     expand: Dense,
     contract: Dense,
     residual: tl.tensor,
+    inner: Dropout,
+    outer: Dropout,
     out: tl.tensor,
     rows: int,
     D: tl.constexpr,
@@ -35,18 +38,25 @@ def _feed_forward(
     row, live = common.row_tile(tl.program_id(0), rows, BM)
     n = tl.arange(0, BN)
     inputs = common.load_tile(x + row * D, live, n, D)
-    y = common.load_tile(residual + row * D, live, n, D).to(tl.float32)
+    y = tl.zeros((BM, BN), tl.float32)
+    if outer is None:
+        y = common.load_tile(residual + row * D, live, n, D).to(tl.float32)
     y += common.load_vector(contract.bias, n, D)[None, :]
     for first in range(0, H, BK):
         h = first + tl.arange(0, BK)
         hidden = common.dot(
             inputs, tl.trans(common.load_tile(expand.weight + h * D, h < H, n, D)), None, "ieee"
         )
-        hidden = common.relu(hidden + common.load_vector(expand.bias, h, H)[None, :]).to(inputs.dtype)
+        hidden = common.relu(hidden + common.load_vector(expand.bias, h, H)[None, :])
+        hidden = thinned(hidden, inner, row[:, None], h[None, :]).to(inputs.dtype)
         y = common.dot(hidden, tl.trans(common.load_tile(contract.weight + n * H, n < D, h, H)), y, "ieee")
     # Fresh 32-bit offsets: keeping `row` alive through the loop would spill.
     begin, r = tl.program_id(0).to(tl.int64) * BM, tl.arange(0, BM)
-    common.store_tile(out + begin * D + r * D, r < (rows - begin).to(tl.int32), n, D, y)
+    live = r < (rows - begin).to(tl.int32)
+    if outer is not None:
+        y = thinned(y, outer, (begin + r)[:, None], n[None, :])
+        y += common.load_tile(residual + begin * D + r * D, live, n, D).to(tl.float32)
+    common.store_tile(out + begin * D + r * D, live, n, D, y)
 
 
 def _tile(width: int, target: Target) -> Tile | None:
@@ -57,28 +67,16 @@ def _tile(width: int, target: Target) -> Tile | None:
 
 
 def feed_forward(
-    x: Tensor, expand: Dense, contract: Dense, residual: Tensor, dropout: tuple[float, float]
+    x: Tensor, expand: Dense, contract: Dense, residual: Tensor, drops: tuple[Dropout | None, Dropout | None]
 ) -> Tensor:
-    assert not any(dropout)
     (rows, width), target = x.shape, target_of(x)
     tile = _tile(width, target)
     if x.dtype == torch.float32 or tile is None or cdiv(rows, tile.m) < target.processors:
-        hidden = linear(x, expand, convolution=False, relu=True, residual=None)
-        return linear(hidden, contract, convolution=False, relu=False, residual=residual)
+        hidden = linear(x, expand, convolution=False, relu=True, residual=None, drop=drops[0])
+        return linear(hidden, contract, convolution=False, relu=False, residual=residual, drop=drops[1])
     out = torch.empty_like(residual)
     expand, contract = expand.for_dot(x.dtype), contract.for_dot(x.dtype)
     grid = (cdiv(rows, tile.m),)
-    launch(
-        _feed_forward,
-        grid,
-        x,
-        expand,
-        contract,
-        residual,
-        out,
-        rows,
-        D=width,
-        H=len(expand.bias),
-        **tile.options(),
-    )
+    args = x, expand, contract, residual, *drops, out, rows
+    launch(_feed_forward, grid, *args, D=width, H=len(expand.bias), **tile.options())
     return out

@@ -1,4 +1,4 @@
-"""The attention's output side: total = residual[rows] + x[rows] @ W.T + b, and normed = LayerNorm(total).
+"""The attention's output side: total = residual[rows] + dropout(x[rows] @ W.T + b), and normed = LayerNorm(total).
 
 x: (any, K); W: (D, K); residual: (any, D); total, normed: (len(rows), D). `rows` is optional. The last layer
 uses it to drop the rows that no one will read.
@@ -12,9 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from fastenc.kernels import common
+from fastenc.kernels.dropout import thinned
 from fastenc.kernels.gemm import fit, product
 from fastenc.kernels.runtime import Tile, cdiv, dot_precision, launch, target_of, tile_side
-from fastenc.parameters import Dense, LayerNorm
+from fastenc.parameters import Dense, Dropout, LayerNorm
 
 MAX_WIDTH = 1024
 
@@ -26,6 +27,7 @@ def _project_norm(
     residual: tl.tensor,
     rows: tl.tensor,
     norm: LayerNorm,
+    drop: Dropout,
     total: tl.tensor,
     normed: tl.tensor,
     count: int,
@@ -41,7 +43,7 @@ def _project_norm(
     n = tl.arange(0, BN)
     y = tl.zeros((BM, BN), tl.float32)
     y = product(y, x + source * K, present, layer.weight + n * K, n < D, None, None, K, BK, PRECISION)
-    y += common.load_vector(layer.bias, n, D)[None, :]
+    y = thinned(y + common.load_vector(layer.bias, n, D)[None, :], drop, row[:, None], n[None, :])
     y += common.load_tile(residual + source * D, present, n, D).to(tl.float32)
     common.store_tile(total + row * D, live, n, D, y)
     common.store_tile(normed + row * D, live, n, D, common.normalise_rows(y, norm, n, D))
@@ -62,16 +64,15 @@ def project_norm(
     rows: Tensor | None,
     norm: LayerNorm,
     dtype: torch.dtype,
-    dropout: float,
+    drop: Dropout | None,
 ) -> tuple[Tensor, Tensor]:
-    assert not dropout
     count, (width, depth) = len(x if rows is None else rows), layer.weight.shape
     tile = whole_rows_tile(x, width, depth)
     total, normed = residual.new_empty(count, width), residual.new_empty(count, width, dtype=dtype)
     launch(
         _project_norm,
         (cdiv(count, tile.m),),
-        *(x, layer.for_dot(x.dtype), residual, rows, norm, total, normed, count),
+        *(x, layer.for_dot(x.dtype), residual, rows, norm, drop, total, normed, count),
         D=width,
         K=depth,
         PRECISION=dot_precision(x.dtype, convolution=False),

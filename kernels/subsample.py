@@ -22,20 +22,20 @@ from fastenc.parameters import Dense
 
 
 @triton.jit
-def _first_layer(
-    corners: tl.tensor,
-    live: tl.tensor,
-    first: Dense,
-    k: tl.tensor,
-    F: tl.constexpr,
-    C: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> tl.tensor:
-    """Channels `k` of the 3 × 3 convolution whose patches begin at `corners`."""
+def load_patches(corners: tl.tensor, live: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """The 3 × 3 patches that begin at `corners`, as the first 9 of 16 columns."""
     p = tl.arange(0, 16)
-    patches = tl.load(
+    return tl.load(
         corners[:, None] + (p // 3 * F + p % 3)[None, :], mask=live[:, None] & (p < 9)[None, :], other=0.0
     )
+
+
+@triton.jit
+def first_layer(
+    patches: tl.tensor, first: Dense, k: tl.tensor, C: tl.constexpr, PRECISION: tl.constexpr
+) -> tl.tensor:
+    """Channels `k` of the first convolution."""
+    p = tl.arange(0, 16)
     weight = common.load_tile(first.weight + k * 9, k < C, p, 9).to(patches.dtype)
     y = common.dot(patches, tl.trans(weight), None, PRECISION) + common.load_vector(first.bias, k, C)[None, :]
     return common.relu(y).to(patches.dtype)
@@ -74,11 +74,19 @@ def _conv2d(
         if first is None:
             a = common.load_tile(at, present, k, C)
         else:
-            a = _first_layer(at, present, first, k, F, C, PRECISION)
+            a = first_layer(load_patches(at, present, F), first, k, C, PRECISION)
         w = common.load_tile(layer.weight + (n * (SIZE * SIZE) + tap) * C, n < C, k, C)
         y = common.dot(a, tl.trans(w), y, PRECISION)
     y = common.relu(y + common.load_vector(layer.bias, n, C)[None, :])
     common.store_tile(out + position * C, live, n, C, y)
+
+
+def output_bins(x: Tensor, convolutions: tuple[Dense, ...], strides: tuple[int, ...]) -> list[int]:
+    """The frequency bins after each convolution."""
+    bins = [x.shape[1]]
+    for layer, stride in zip(convolutions, strides, strict=True):
+        bins.append((bins[-1] - layer.weight.shape[-1]) // stride + 1)
+    return bins[1:]
 
 
 def subsample(
@@ -87,15 +95,16 @@ def subsample(
     convolutions: tuple[Dense, ...],
     strides: tuple[int, ...],
     out: Dense,
+    kept: tuple[Tensor, ...] | None = None,
 ) -> Tensor:
     first: Dense | None = convolutions[0]
     channels, bins = len(out.bias), x.shape[1]
-    seen = (bins - 3) // 2 + 1  # The bins that the next convolution slides over.
-    for rows, layer, stride in zip(origins, convolutions[1:], strides[1:], strict=True):
-        size = layer.weight.shape[-1]
-        seen = (seen - size) // stride + 1
-        positions = len(rows) * seen
-        y = x.new_empty(len(rows), seen * channels)
+    stages = zip(
+        origins, convolutions[1:], strides[1:], output_bins(x, convolutions, strides)[1:], strict=True
+    )
+    for number, (rows, layer, stride, seen) in enumerate(stages):
+        size, positions = layer.weight.shape[-1], len(rows) * seen
+        y = x.new_empty(len(rows), seen * channels) if kept is None else kept[number]
         tile = choose_tile(x, 1, positions, channels, channels)
         launch(
             _conv2d,

@@ -3,7 +3,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 
 import fastenc
 from fastenc import settings

@@ -4,7 +4,7 @@ Products run in autocast's dtype, while the residual stream keeps its own, as it
 """
 
 import math
-from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +12,9 @@ from torch import Tensor
 from fastenc.blocks import Blocks, Spans
 from fastenc.constants import constant
 from fastenc.ops.dense import operand
-from fastenc.ops.dispatch import over, run, with_dropout
+from fastenc.ops.dispatch import over, run
 from fastenc.ops.library import register
-from fastenc.parameters import Dense, LayerNorm
+from fastenc.parameters import Dense, Dropout, LayerNorm
 from fastenc.precision import compute_dtype
 from fastenc.reference.add_positions import add_positions as _add_positions
 from fastenc.reference.assemble import assemble as _assemble
@@ -53,7 +53,7 @@ def subsample(
     every output row, or -1.
     """
 
-    def limits(_: ModuleType) -> str | None:
+    def limits(_: Any) -> str | None:
         usual = len(strides) > 1 and (convolutions[0].weight.shape[-1], strides[0]) == (3, 2)
         return (
             None if usual else "the kernel needs a 3 × 3 convolution of stride 2, and at least one after it"
@@ -62,14 +62,17 @@ def subsample(
     return run(_subsample, operand(x).contiguous(), origins, convolutions, strides, out, limits=limits)
 
 
-def add_positions(x: Tensor, positions: Tensor, scale: float) -> Tensor:
+def add_positions(x: Tensor, positions: Tensor, scale: float, dropout: float = 0.0) -> Tensor:
     """`x * scale` plus the sinusoidal encoding of each row's position."""
-    return run(_add_positions, x.contiguous(), positions, _frequencies(x), scale)
+    return run(_add_positions, x.contiguous(), positions, _frequencies(x), scale, Dropout.drawn(dropout, x))
 
 
-def assemble(frames: Tensor, blocks: Blocks, scale: float, average: bool, encode_context: bool) -> Tensor:
+def assemble(
+    frames: Tensor, blocks: Blocks, scale: float, average: bool, encode_context: bool, dropout: float = 0.0
+) -> Tensor:
     """Frames to the first layer's blocks."""
-    return run(_assemble, frames.contiguous(), blocks, _frequencies(frames), scale, average, encode_context)
+    args = frames.contiguous(), blocks, _frequencies(frames), scale, average, encode_context
+    return run(_assemble, *args, Dropout.drawn(dropout, frames))
 
 
 def qkv(x: Tensor, norm: LayerNorm | None, query: Dense, key: Dense, value: Dense) -> Tensor:
@@ -80,12 +83,17 @@ def qkv(x: Tensor, norm: LayerNorm | None, query: Dense, key: Dense, value: Dens
 def block_attention(projected: Tensor, spans: Spans, heads: int, dropout: float = 0.0) -> Tensor:
     """Attention within each span, over the output of `qkv`."""
 
-    def limits(kernel: ModuleType) -> str | None:
-        return with_dropout(dropout) or over(
-            "the head size", projected.shape[1] // (3 * heads), kernel.MAX_HEAD
-        )
+    def limits(kernel: Any) -> str | None:
+        return over("the head size", projected.shape[1] // (3 * heads), kernel.MAX_HEAD)
 
-    return run(_block_attention, projected.contiguous(), spans, heads, dropout, limits=limits)
+    return run(
+        _block_attention,
+        projected.contiguous(),
+        spans,
+        heads,
+        Dropout.drawn(dropout, projected),
+        limits=limits,
+    )
 
 
 def project_norm(
@@ -99,10 +107,10 @@ def project_norm(
 ) -> tuple[Tensor, Tensor]:
     """`residual + layer(x)` at the given rows, and its norm in `dtype`."""
 
-    def limits(kernel: ModuleType) -> str | None:
-        return with_dropout(dropout) or over("the width", residual.shape[1], kernel.MAX_WIDTH)
+    def limits(kernel: Any) -> str | None:
+        return over("the width", residual.shape[1], kernel.MAX_WIDTH)
 
-    args = operand(x).contiguous(), layer, residual.contiguous(), rows, norm, dtype, dropout
+    args = operand(x).contiguous(), layer, residual.contiguous(), rows, norm, dtype, Dropout.drawn(dropout, x)
     return run(_project_norm, *args, limits=limits)
 
 
@@ -110,8 +118,8 @@ def feed_forward(
     x: Tensor, expand: Dense, contract: Dense, residual: Tensor, dropout: tuple[float, float] = (0.0, 0.0)
 ) -> Tensor:
     """`residual + contract(relu(expand(x)))`, with dropout rates for the hidden units and the output."""
-    args = operand(x).contiguous(), expand, contract, residual.contiguous(), dropout
-    return run(_feed_forward, *args, limits=lambda _: with_dropout(*dropout))
+    drops = Dropout.drawn(dropout[0], x), Dropout.drawn(dropout[1], x)
+    return run(_feed_forward, operand(x).contiguous(), expand, contract, residual.contiguous(), drops)
 
 
 def layer_norm(

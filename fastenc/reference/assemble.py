@@ -6,8 +6,10 @@ from torch import Tensor
 
 from fastenc.blocks import Blocks
 from fastenc.layout import take
+from fastenc.parameters import Dropout
 from fastenc.precision import wide
 from fastenc.reference.add_positions import add_positions
+from fastenc.reference.dropout import dropout
 
 
 def gather_blocks(frames: Tensor, blocks: Blocks) -> tuple[Tensor, Tensor]:
@@ -26,17 +28,28 @@ def summarise(windows: Tensor, real: Tensor, average: bool) -> Tensor:
 
 def stack_blocks(windows: Tensor, contexts: Tensor, blocks: Blocks) -> Tensor:
     rows = torch.cat((windows, contexts[:, None]), 1).flatten(0, 1)
-    return rows if len(rows) == blocks.rows else F.pad(rows, (0, 0, 0, blocks.rows - len(rows)))
+    return F.pad(rows, (0, 0, 0, spare)) if (spare := blocks.rows - rows.shape[0]) else rows
 
 
 def assemble(
-    frames: Tensor, blocks: Blocks, frequencies: Tensor, scale: float, average: bool, encode_context: bool
+    frames: Tensor,
+    blocks: Blocks,
+    frequencies: Tensor,
+    scale: float,
+    average: bool,
+    encode_context: bool,
+    drop: Dropout | None,
 ) -> Tensor:
     windows, real = gather_blocks(frames, blocks)
     contexts = summarise(windows, real, average)
     if encode_context:
-        contexts = add_positions(contexts, blocks.number, frequencies, scale)
+        contexts = add_positions(contexts, blocks.number, frequencies, scale, None)
+        numbers = frames.shape[0] + torch.arange(contexts.shape[0], device=frames.device)
+        contexts = dropout(contexts, drop, numbers)
     size, hop, _ = blocks.geometry
-    positions = blocks.number[:, None] * hop + torch.arange(size, device=frames.device)
-    windows = add_positions(windows.flatten(0, 1), positions.flatten(), frequencies, scale).view_as(windows)
-    return stack_blocks(windows.mul_(real), contexts, blocks)
+    within = torch.arange(size, device=frames.device)
+    positions = blocks.number[:, None] * hop + within
+    windows = add_positions(windows.flatten(0, 1), positions.flatten(), frequencies, scale, None).view_as(
+        windows
+    )
+    return stack_blocks(dropout(windows, drop, blocks.first[:, None] + within).mul_(real), contexts, blocks)

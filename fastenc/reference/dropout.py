@@ -37,3 +37,12 @@ def dropout(x: Tensor, drop: Dropout | None, rows: Tensor | None = None) -> Tens
         return x
     rows = torch.arange(x.shape[0], device=x.device) if rows is None else rows
     return (x * drop.gain).masked_fill_(dropped(drop, rows, x.shape[-1]), 0)
+
+
+def rectified(x: Tensor, drop: Dropout) -> Tensor:
+    """`dropout(relu(x))` without the gain, perhaps in place. The ReLU's backward covers the mask, so none is saved."""
+    mask = dropped(drop, torch.arange(x.shape[0], device=x.device), x.shape[1])
+    if symbolic():
+        return x.masked_fill(mask, 0).relu()
+    x.detach().masked_fill_(mask, 0)
+    return x.relu_()

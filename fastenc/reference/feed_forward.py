@@ -1,14 +1,13 @@
 """out = residual + dropout(dropout(relu(x @ W₁.T + b₁)) @ W₂.T + b₂)."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fastenc.parameters import Dense
+from fastenc.parameters import Dense, Dropout
 from fastenc.precision import cast
 from fastenc.reference import host
+from fastenc.reference.dropout import rectified
 from fastenc.reference.linear import linear, splits_by_thread
-from fastenc.reference.project_norm import project_add
 
 
 def _by_thread(x: Tensor, expand: Dense, contract: Dense, residual: Tensor) -> Tensor:
@@ -23,26 +22,24 @@ def _by_thread(x: Tensor, expand: Dense, contract: Dense, residual: Tensor) -> T
 
 
 def feed_forward(
-    x: Tensor, expand: Dense, contract: Dense, residual: Tensor, dropout: tuple[float, float]
+    x: Tensor, expand: Dense, contract: Dense, residual: Tensor, drops: tuple[Dropout | None, Dropout | None]
 ) -> Tensor:
-    dtype = host.product_dtype(x)
+    dtype, (inner, outer) = host.product_dtype(x), drops
     expand, contract = expand.to(dtype), contract.to(dtype)
-    if (
-        not any(dropout)
-        and splits_by_thread(x, expand.weight)
-        and host.cpu_inference(x, *expand, *contract, residual)
-    ):
-        return _by_thread(x, expand, contract, residual)
-
-    def part(rows: Tensor, skip: Tensor) -> Tensor:
-        hidden = linear(cast(rows, dtype), expand, relu=True)
-        return project_add(
-            F.dropout(hidden, dropout[0]) if dropout[0] else hidden, contract, skip, dropout[1]
+    if host.cpu_inference(x, *expand, *contract, residual) and inner is None and outer is None:
+        if splits_by_thread(x, expand.weight):
+            return _by_thread(x, expand, contract, residual)
+        size = host.slab(x, len(x), len(expand.bias) // 2)
+        parts = zip(x.split(size), residual.split(size), strict=True)
+        return host.join(
+            [
+                linear(linear(cast(rows, dtype), expand, relu=True), contract, residual=skip)
+                for rows, skip in parts
+            ]
         )
-
-    size = host.slab(x, x.shape[0], expand.bias.shape[0] // 2)
-    return (
-        part(x, residual)
-        if size >= x.shape[0]
-        else torch.cat([*map(part, x.split(size), residual.split(size))])
-    )
+    if inner is None:
+        hidden = linear(cast(x, dtype), expand, relu=True)
+    else:
+        hidden = rectified(linear(cast(x, dtype), expand), inner)
+        contract = Dense(contract.weight * inner.gain, contract.bias)
+    return linear(hidden, contract, residual=residual, drop=outer)

@@ -2,17 +2,12 @@ import pytest
 import torch
 
 from fastenc import ops
-from fastenc.blocks import Geometry, Spans, cut
-from fastenc.layout import Layout
+from fastenc.blocks import Geometry, Spans
 from fastenc.models.contextual.embedding import SUBSAMPLERS, Embedding, subsampled
 from fastenc.reference import host
 from fastenc.reference.linear import splits_by_thread
 from tests.support.models import assert_near
-from tests.support.ops import check, dense, every_dtype, every_layout, items, layer_norm
-
-
-def blocks_over(frames, geometry):
-    return cut(geometry, frames, Layout.tightest(geometry.covering(frames.lengths), 0))
+from tests.support.ops import blocks_over, check, dense, every_dtype, every_layout, items, layer_norm
 
 
 @every_dtype

@@ -9,6 +9,7 @@ import torch
 
 import fastenc
 from fastenc import transfer
+from fastenc.blocks import cut
 from fastenc.layout import Layout
 from fastenc.ops.nested import mapped
 from fastenc.parameters import BatchNorm, Dense, LayerNorm
@@ -41,6 +42,10 @@ def items(lengths, width, packed):
     lengths = torch.tensor(lengths)
     layout = Layout.tightest(lengths, 0) if packed else Layout.padded(lengths, int(lengths.max()) + 3)
     return torch.where(layout.inside[:, None], torch.randn(layout.rows, width), torch.nan), layout
+
+
+def blocks_over(frames, geometry):
+    return cut(geometry, frames, Layout.tightest(geometry.covering(frames.lengths), 0))
 
 
 def converted(value, dtype, device):

@@ -1,0 +1,90 @@
+"""With dy = dropout(grad) and h = dropout(relu(x @ W₁.T + b₁)):
+
+    dh = dy @ W₂ · gain, where h > 0;  dW₂ = dy.T @ h;  dW₁ = dh.T @ x;  dx = dh @ W₁.
+
+h is eight times the size of x, so it is not saved. A program owns one tile of the hidden units, makes that tile
+of both h and dh, and sums dh's columns for b₁. The other three products are plain GEMMs.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastenc.kernels import common
+from fastenc.kernels.backward.linear import output_gradient
+from fastenc.kernels.backward.products import added, input_gradient, transposed, weight_gradient
+from fastenc.kernels.dropout import thinned
+from fastenc.kernels.gemm import choose_tile, output_tile, product
+from fastenc.kernels.runtime import cdiv, dot_precision, launch
+from fastenc.parameters import Dense, Dropout
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _hidden_gradient(
+    x: tl.tensor,
+    expand: Dense,
+    dy: tl.tensor,
+    contract: tl.tensor,
+    drop: Dropout,
+    hidden: tl.tensor,
+    dh: tl.tensor,
+    sums: tl.tensor,
+    rows: int,
+    D: tl.constexpr,
+    H: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    row, live, n = output_tile(rows, H, BM, BN)
+    zero = tl.zeros((BM, BN), tl.float32)
+    h = product(zero, x + row * D, live, expand.weight + n * D, n < H, None, None, D, BK, PRECISION)
+    h = common.relu(h + common.load_vector(expand.bias, n, H)[None, :])
+    h = thinned(h, drop, row[:, None], n[None, :])
+    if hidden is not None:
+        common.store_tile(hidden + row * H, live, n, H, h)
+    g = product(zero, dy + row * D, live, contract + n * D, n < H, None, None, D, BK, PRECISION)
+    if drop is not None:
+        g *= drop.gain
+    g = tl.where(h <= 0, 0.0, g)
+    common.store_tile(dh + row * H, live, n, H, g)
+    if sums is not None:
+        tile = tl.program_id(0) // ((H + BN - 1) // BN)
+        tl.store(sums + tile.to(tl.int64) * H + n, tl.sum(g, 0), mask=n < H)
+
+
+def backward(
+    grad: Tensor,
+    wanted: Any,
+    x: Tensor,
+    expand: Dense,
+    contract: Dense,
+    drops: tuple[Dropout | None, Dropout | None],
+) -> dict[str, Any]:
+    dy, contract_bias = output_gradient(grad, x.dtype, wanted.contract.bias, drop=drops[1])
+    (rows, width), units, expand = x.shape, len(expand.bias), expand.for_dot(x.dtype)
+    tile = choose_tile(x, 1, rows, units, width, widest=128)
+    hidden, dh = x.new_empty(rows, units) if wanted.contract.weight else None, x.new_empty(rows, units)
+    sums = x.new_empty(cdiv(rows, tile.m), units, dtype=torch.float32) if wanted.expand.bias else None
+    launch(
+        _hidden_gradient,
+        (cdiv(rows, tile.m) * cdiv(units, tile.n),),
+        *(x, expand, dy, transposed(contract.weight, x.dtype), drops[0], hidden, dh, sums, rows),
+        D=width,
+        H=units,
+        PRECISION=dot_precision(x.dtype, convolution=False),
+        **tile.options(),
+    )
+    return {
+        "x": wanted.x and input_gradient(dh, expand.weight, False),
+        "expand": (
+            wanted.expand.weight and weight_gradient(dh, x, False),
+            None if sums is None else added(sums),
+        ),
+        "contract": (None if hidden is None else weight_gradient(dy, hidden, False), contract_bias),
+        "residual": grad,
+    }

@@ -2,6 +2,9 @@
 
 A table is (heads, COPIES, 2 · reach). Entry [h, s, p] is the bias at key − query = p − reach − s. The shifted
 copies let every query of a tile start its read on a 16-byte boundary.
+
+Entries that hold the same bias are interchangeable, so only the sum of their gradients is defined: it all goes
+to copy 0, and a distance at which the bias has become constant may be counted at the table's end.
 """
 
 import math
@@ -9,6 +12,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from fastenc.symbolic import symbolic
 
 COPIES = 8
 # How far a table goes on after the bias has become constant: a query tile and a key tile.
@@ -50,4 +55,8 @@ def reversed_bias(table: Tensor, length: int) -> Tensor:
     """(heads, queries, keys) with the queries reversed, which makes it a view of 2 · length values."""
     reach = table.shape[2] // 2
     offset = torch.arange(1 - length, length, device=table.device).clamp(-reach, reach - 1)
-    return table[:, 0].index_select(1, offset + reach).unfold(1, length, 1)
+    values = table[:, 0].index_select(1, offset + reach)
+    if symbolic():  # `unfold` would fix the length.
+        at = torch.arange(length, device=table.device)
+        return values[:, at[:, None] + at]
+    return values.unfold(1, length, 1)

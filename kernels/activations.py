@@ -12,14 +12,27 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def activate(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+def activate(x: tl.tensor, NAME: tl.constexpr) -> tl.tuple:
+    """The function's values and its slopes. The compiler drops whichever goes unused."""
     if NAME == "gelu":
-        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+        share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        y, slope = x * share, share + x * 0.3989422804014327 * tl.exp2(x * x * (-0.5 * common.LOG2_E))
     elif NAME == "gelu_accurate":  # (1 + tanh(u)) / 2 is sigmoid(2u).
-        x = x * sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-    else:
-        tl.static_assert(NAME == "tanh")
+        share = sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+        y = x * share
+        slope = share + y * (1 - share) * 1.5957691216057308 * (1 + 3 * 0.044715 * x * x)
+    elif NAME == "swish":
+        share = sigmoid(x)
+        y = x * share
+        slope = share + y * (1 - share)
+    elif NAME == "tanh":
         # Near zero the sigmoid's form cancels, and the series does not.
         series = x * (1 + x * x * (x * x * (2 / 15) - 1 / 3))
-        x = tl.where(tl.abs(x) < 0.1, series, 2 * sigmoid(2 * x) - 1)
-    return x
+        y = tl.where(tl.abs(x) < 0.1, series, 2 * sigmoid(2 * x) - 1)
+        slope = 1 - y * y
+    elif NAME == "relu":
+        y, slope = common.relu(x), tl.where(x <= 0, 0.0, 1.0)
+    else:
+        tl.static_assert(NAME == "linear")
+        y, slope = x, tl.full(x.shape, 1.0, tl.float32)
+    return y, slope

@@ -1,7 +1,8 @@
-"""total = scale · residual + y; operand = LayerNorm(total); stream = total if `before`, else operand.
+"""total = scale · residual + dropout(y); operand = LayerNorm(total); stream = total if `before`, else operand.
 
 y, residual, stream, operand: (rows, D). Deep-norm is a scale above 1. Under autocast the stream is fp32, and
 the operand is its 16-bit copy for the next product. Where the two are the same, one is written.
+Backward needs the total, which is kept unless it is the stream.
 
 A program owns whole rows, so each is read once.
 """
@@ -12,8 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from fastenc.kernels import common
+from fastenc.kernels.dropout import thinned
 from fastenc.kernels.runtime import cdiv, launch, tile_side
-from fastenc.parameters import LayerNorm
+from fastenc.parameters import Dropout, LayerNorm
+from fastenc.reference.add_norm import distinct
 
 MAX_WIDTH = 8192
 
@@ -23,8 +26,10 @@ def _add_norm(
     y: tl.tensor,
     residual: tl.tensor,
     norm: LayerNorm,
+    drop: Dropout,
     stream: tl.tensor,
     operand: tl.tensor,
+    totals: tl.tensor,
     rows: int,
     scale: float,
     D: tl.constexpr,
@@ -35,7 +40,9 @@ def _add_norm(
     row, live = common.row_tile(tl.program_id(0), rows, BM)
     n = tl.arange(0, BN)
     total = common.load_tile(residual + row * D, live, n, D).to(tl.float32) * scale
-    total += common.load_tile(y + row * D, live, n, D).to(tl.float32)
+    total += thinned(common.load_tile(y + row * D, live, n, D).to(tl.float32), drop, row[:, None], n[None, :])
+    if totals is not None:
+        common.store_tile(totals + row * D, live, n, D, total)
     normed = total
     if norm is not None:
         normed = common.normalise_rows(total, norm, n, D)
@@ -51,12 +58,13 @@ def add_norm(
     norm: LayerNorm | None,
     before: bool,
     dtypes: tuple[torch.dtype, torch.dtype],
-) -> tuple[Tensor, Tensor]:
+    drop: Dropout | None,
+    kept: tuple[Tensor, ...] | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
     (rows, width), side = y.shape, tile_side(y.shape[1])
     stream = torch.empty_like(y, dtype=dtypes[0])
-    distinct = dtypes[0] != dtypes[1] or (before and norm is not None)
-    operand = torch.empty_like(y, dtype=dtypes[1]) if distinct else None
+    operand = torch.empty_like(y, dtype=dtypes[1]) if distinct(norm, before, dtypes) else None
     height = max(1, 2048 // side)
-    args = y, residual, norm, stream, operand, rows, float(scale)
+    args = y, residual, norm, drop, stream, operand, kept[0] if kept else None, rows, float(scale)
     launch(_add_norm, (cdiv(rows, height),), *args, D=width, BEFORE=before, BM=height, BN=side)
-    return stream, stream if operand is None else operand
+    return stream if operand is None else (stream, operand)

@@ -1,10 +1,10 @@
-"""out = activation(x @ W₁.T + b₁) @ W₂.T + b₂.
+"""out = dropout(activation(x @ W₁.T + b₁)) @ W₂.T + b₂.
 
 x, out: (rows, D); W₁: (H, D), or (2H, D) for "glu", whose second half gates its first; W₂: (D, H).
 
 Both products are large, so they are `linear`'s. cuBLAS has an epilogue for ReLU, but only the tanh form of
-GELU. The other activations are one pass between the products, in which a program owns a run of one row's
-units.
+GELU. The other activations and dropout are one pass between the products, in which a program owns a run of
+one row's units. It works in place, unless the first product is kept for backward.
 """
 
 import triton
@@ -12,29 +12,45 @@ import triton.language as tl
 from torch import Tensor
 
 from fastenc.kernels import common
-from fastenc.kernels.activations import activate, sigmoid
+from fastenc.kernels.activations import activate
+from fastenc.kernels.dropout import thinned
 from fastenc.kernels.linear import linear
 from fastenc.kernels.runtime import cdiv, launch, tile_side
-from fastenc.parameters import Dense
+from fastenc.parameters import Dense, Dropout
 
 
 @triton.jit
-def _activate(x: tl.tensor, out: tl.tensor, H: tl.constexpr, NAME: tl.constexpr, BN: tl.constexpr) -> None:
+def _activate(
+    x: tl.tensor, drop: Dropout, out: tl.tensor, H: tl.constexpr, NAME: tl.constexpr, BN: tl.constexpr
+) -> None:
     row, n = common.item_channels(H, BN)
     if NAME == "glu":
-        gate = common.load_vector(x + (2 * row + 1) * H, n, H)
-        y = common.load_vector(x + 2 * row * H, n, H) * gate * sigmoid(gate)
+        gate = activate(common.load_vector(x + (2 * row + 1) * H, n, H), "swish")[0]
+        y = common.load_vector(x + 2 * row * H, n, H) * gate
     else:
-        y = activate(common.load_vector(x + row * H, n, H), NAME)
-    tl.store(out + row * H + n, y, mask=n < H)
+        y = activate(common.load_vector(x + row * H, n, H), NAME)[0]
+    tl.store(out + row * H + n, thinned(y, drop, row, n), mask=n < H)
 
 
-def mlp(x: Tensor, expand: Dense, contract: Dense, activation: str, dropout: float) -> Tensor:
-    assert not dropout
-    hidden = linear(x, expand, convolution=False, relu=activation == "relu", residual=None)
-    if activation not in ("relu", "linear"):
+def needs_pass(activation: str, drop: Dropout | None) -> bool:
+    """Whether the hidden units differ from what the first product's epilogue leaves."""
+    return activation not in ("relu", "linear") or drop is not None
+
+
+def mlp(
+    x: Tensor,
+    expand: Dense,
+    contract: Dense,
+    activation: str,
+    drop: Dropout | None,
+    kept: tuple[Tensor, ...] | None = None,
+) -> Tensor:
+    hidden = source = linear(x, expand, False, activation == "relu", None, out=kept[0] if kept else None)
+    if needs_pass(activation, drop):
         units = contract.weight.shape[1]
-        source, hidden = hidden, hidden.new_empty(len(x), units) if activation == "glu" else hidden
+        hidden = source.new_empty(len(x), units) if kept or activation == "glu" else source
         side = min(1024, tile_side(units))
-        launch(_activate, (len(x) * cdiv(units, side),), source, hidden, H=units, NAME=activation, BN=side)
+        launch(
+            _activate, (len(x) * cdiv(units, side),), source, drop, hidden, H=units, NAME=activation, BN=side
+        )
     return linear(hidden, contract, convolution=False, relu=False, residual=None)

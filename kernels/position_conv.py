@@ -8,6 +8,8 @@ form one axis, so 48 inputs fill a dot's depth. A group's 48 outputs would not f
 would read the same frames again. So a row of the product stands for PHASES neighbouring frames, and its
 columns are (phase, output): phase p reads the same weight p taps later. A program owns one tile of that
 product, for one item and group.
+
+The input's gradient is the same convolution, with each group's weight transposed and its taps reversed.
 """
 
 import torch
@@ -22,14 +24,15 @@ from fastenc.kernels.runtime import cdiv, dot_precision, launch, tile_side
 from fastenc.layout import Layout
 
 MAX_TAPS = 256
-_PARTS = 64  # Partial sums of squares, which keep the first launch parallel and deterministic.
+PARTS = 64  # Partial sums for each tap, which keep the first launch parallel and deterministic.
 _COLUMNS = 256
 
 
 @triton.jit
-def _tap_squares(
+def _tap_products(
     direction: tl.tensor,
-    squares: tl.tensor,
+    other: tl.tensor,
+    sums: tl.tensor,
     ROWS: tl.constexpr,
     TAPS: tl.constexpr,
     PARTS: tl.constexpr,
@@ -41,8 +44,13 @@ def _tap_squares(
     for first in range(tl.program_id(0) * BM, ROWS, PARTS * BM):
         row = first + tl.arange(0, BM)
         v = common.load_tile(direction + row * TAPS, row < ROWS, tap, TAPS).to(tl.float32)
-        total += v * v
-    tl.store(squares + tl.program_id(0) * BN + tap, tl.sum(total, 0))
+        total += v * (v if other is None else common.load_tile(other + row * TAPS, row < ROWS, tap, TAPS))
+    tl.store(sums + tl.program_id(0) * BN + tap, tl.sum(total, 0))
+
+
+@triton.jit
+def tap_totals(sums: tl.tensor, PARTS: tl.constexpr, BN: tl.constexpr) -> tl.tensor:
+    return tl.sum(tl.load(sums + tl.arange(0, PARTS)[:, None] * BN + tl.arange(0, BN)[None, :]), 0)
 
 
 @triton.jit
@@ -53,17 +61,19 @@ def _normalise_taps(
     weight: tl.tensor,
     K: tl.constexpr,
     TAPS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     PARTS: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    channel, tap = tl.program_id(0) * (K * TAPS), tl.arange(0, BN)
-    total = tl.sum(tl.load(squares + tl.arange(0, PARTS)[:, None] * BN + tap[None, :]), 0)
-    scale = common.load_vector(magnitude, tap, TAPS) * tl.rsqrt(total)
+    channel, tap = tl.program_id(0), tl.arange(0, BN)
+    scale = common.load_vector(magnitude, tap, TAPS) * tl.rsqrt(tap_totals(squares, PARTS, BN))
+    weight += (channel * TAPS + (TAPS - 1 - tap if TRANSPOSED else tap)) * K
     for first in range(0, K, BM):
         k = first + tl.arange(0, BM)
-        v = common.load_tile(direction + channel + k * TAPS, k < K, tap, TAPS).to(tl.float32)
-        common.store_tile(weight + channel + tap * K, tap < TAPS, k, K, tl.trans(v * scale[None, :]))
+        row = (channel // K * K + k) * K + channel % K if TRANSPOSED else channel * K + k
+        v = common.load_tile(direction + row * TAPS, k < K, tap, TAPS).to(tl.float32)
+        common.store_tile(weight, tap < TAPS, k, K, tl.trans(v * scale[None, :]))
 
 
 @triton.jit(do_not_specialize=["tiles"])
@@ -72,11 +82,13 @@ def _position_conv(
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    z: tl.tensor,
     layout: tl.tuple,
     tiles: int,
     D: tl.constexpr,
     K: tl.constexpr,
     TAPS: tl.constexpr,
+    LEFT: tl.constexpr,
     PHASES: tl.constexpr,
     PRECISION: tl.constexpr,
     BM: tl.constexpr,
@@ -93,46 +105,78 @@ def _position_conv(
         y = tl.zeros((BM, BN), tl.float32)
         for step in range(0, (TAPS + PHASES - 1) * K, BK):
             k = step + tl.arange(0, BK)
-            source = t[:, None] + (k // K - TAPS // 2)[None, :]
+            source = t[:, None] + (k // K - LEFT)[None, :]
             inside = (source >= -first) & (source < length - first)
             frames = tl.load(x + source * D + (k % K)[None, :], mask=inside, other=0.0)
             tap = (k // K)[None, :] - phase[:, None]
             present = (tap >= 0) & (tap < TAPS) & (phase < PHASES)[:, None]
             w = tl.load(weight + ((n * TAPS - phase) * K)[:, None] + k[None, :], mask=present, other=0.0)
             y = common.dot(frames, tl.trans(w), y, PRECISION)
-        y = activate(y + common.load_vector(bias, n, D)[None, :], "gelu")
         frame = t[:, None] + phase[None, :]
         live = (frame < length - first) & (phase < PHASES)[None, :]
-        tl.store(out + (start + first) * D + frame * D + n[None, :], y, mask=live)
+        at = frame * D + n[None, :]
+        if bias is not None:
+            y += common.load_vector(bias, n, D)[None, :]
+            if z is not None:
+                tl.store(z + (start + first) * D + at, y, mask=live)
+            y = activate(y, "gelu")[0]
+        tl.store(out + (start + first) * D + at, y, mask=live)
 
 
-def _normalised(direction: Tensor, magnitude: Tensor, dtype: torch.dtype) -> Tensor:
+def tap_products(direction: Tensor, other: Tensor | None = None) -> Tensor:
+    """For `tap_totals`: each tap's inner product with `other`, or with itself."""
     channels, depth, taps = direction.shape
-    sizes = {"TAPS": taps, "PARTS": _PARTS, "BN": tile_side(taps)}
-    squares = direction.new_empty(_PARTS, sizes["BN"], dtype=torch.float32)
+    sums = direction.new_empty(PARTS, tile_side(taps), dtype=torch.float32)
+    sizes = {"ROWS": channels * depth, "TAPS": taps, "PARTS": PARTS, "BM": 32, "BN": tile_side(taps)}
+    launch(_tap_products, (PARTS,), direction, other, sums, **sizes)
+    return sums
+
+
+def normalised(
+    direction: Tensor, magnitude: Tensor, squares: Tensor, dtype: torch.dtype, transposed: bool = False
+) -> Tensor:
+    channels, depth, taps = direction.shape
     weight = direction.new_empty(channels, taps, depth, dtype=dtype)
-    launch(_tap_squares, (_PARTS,), direction, squares, ROWS=channels * depth, BM=32, **sizes)
-    launch(_normalise_taps, (channels,), direction, magnitude, squares, weight, K=depth, BM=16, **sizes)
+    sizes = {"K": depth, "TAPS": taps, "PARTS": PARTS, "BM": 16, "BN": tile_side(taps)}
+    launch(
+        _normalise_taps, (channels,), direction, magnitude, squares, weight, TRANSPOSED=transposed, **sizes
+    )
     return weight
 
 
-def position_conv(x: Tensor, layout: Layout, direction: Tensor, magnitude: Tensor, bias: Tensor) -> Tensor:
-    width, depth, taps = direction.shape
+def convolve(
+    x: Tensor, layout: Layout, weight: Tensor, left: int, bias: Tensor | None = None, z: Tensor | None = None
+) -> Tensor:
+    """Tap `left` meets the frame itself. A `bias` brings the GELU with it, whose input goes to `z`."""
+    width, taps, depth = weight.shape
     groups = width // depth
     # Short items would leave most of a tile's rows empty.
     phases = max(1, min(_COLUMNS // depth, taps // 4)) if layout.longest >= 2 * taps else 1
     rows = cdiv(layout.longest, phases)
     tile = choose_tile(x, layout.items * groups, rows, phases * depth, taps * depth, widest=128)
-    tiles, out = cdiv(rows, tile.m), torch.empty_like(x)
+    tiles, out = cdiv(rows, tile.m), layout.new_rows(x, width)
     launch(
         _position_conv,
         (layout.items * tiles, cdiv(phases * depth, tile.n), groups),
-        *(x, _normalised(direction, magnitude, x.dtype), bias, out, layout.spans, tiles),
+        *(x, weight, bias, out, z, layout.spans, tiles),
         D=width,
         K=depth,
         TAPS=taps,
+        LEFT=left,
         PHASES=phases,
         PRECISION=dot_precision(x.dtype, convolution=True),
         **tile.options(),
     )
     return out
+
+
+def position_conv(
+    x: Tensor,
+    layout: Layout,
+    direction: Tensor,
+    magnitude: Tensor,
+    bias: Tensor,
+    kept: tuple[Tensor, ...] | None = None,
+) -> Tensor:
+    weight = normalised(direction, magnitude, tap_products(direction), x.dtype)
+    return convolve(x, layout, weight, direction.shape[2] // 2, bias, kept[0] if kept else None)

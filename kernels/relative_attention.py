@@ -1,4 +1,4 @@
-"""out = softmax(q @ k.T / √d + gate[i] · table[j − i]) @ v, per item and head, over the keys not `hidden`.
+"""out = dropout(softmax(q @ k.T / √d + gate[i] · table[j − i])) @ v, per item and head, over the keys not `hidden`.
 
 qkv: (rows, 3 · heads · d); out: (rows, heads · d); hidden: (rows,); table: see `fastenc.relative`. The gate
 is computed from the query, or given as (rows, heads). The table, the gate and `hidden` are optional.
@@ -6,8 +6,10 @@ is computed from the query, or given as (rows, heads). The table, the gate and `
 A program owns a tile of one item's queries in one head, and walks through the keys under an online softmax,
 so nothing of size T × T exists. Near the diagonal, a tile's bias is an aligned block of the table, pipelined
 like the keys. Farther out it is one number per query, and those tiles read no table. Neighbouring programs
-share their keys.
+share their keys. For backward, each query's log-sum-exp is kept, in base 2, as (heads, rows).
 """
+
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -16,8 +18,10 @@ from torch import Tensor
 from fastenc import relative
 from fastenc.kernels import common
 from fastenc.kernels.activations import sigmoid
+from fastenc.kernels.dropout import survives
 from fastenc.kernels.runtime import Tile, cdiv, dot_precision, launch, target_of, tile_side
 from fastenc.layout import Layout
+from fastenc.parameters import Dropout
 from fastenc.relative import Gate
 
 MAX_HEAD = 128
@@ -27,11 +31,40 @@ _MASKED = tl.constexpr(-1e30)
 
 
 @triton.jit
-def _half_gate(q: tl.tensor, gate: Gate, first: int, HEAD: tl.constexpr) -> tl.tensor:
+def half_gate(q: tl.tensor, gate: Gate, first: int, HEAD: tl.constexpr) -> tl.tuple:
+    """The sigmoid of four summed outputs, and their summed weight."""
     output, d = first + tl.arange(0, 4), tl.arange(0, q.shape[1])
     weight = tl.sum(common.load_tile(gate.weight + output * HEAD, output < 8, d, HEAD).to(tl.float32), 0)
     bias = tl.sum(common.load_vector(gate.bias, output, 8), 0)
-    return sigmoid(tl.sum(q.to(tl.float32) * weight[None, :], 1) + bias)
+    return sigmoid(tl.sum(q.to(tl.float32) * weight[None, :], 1) + bias), weight
+
+
+@triton.jit
+def gate_of(
+    q: tl.tensor, gate: Gate, gates: tl.tensor, at: tl.tensor, live: tl.tensor, head: int, HEAD: tl.constexpr
+) -> tl.tensor:
+    """Each query's gate: computed, read from `gates[at]`, or 1."""
+    value = tl.full(live.shape, 1.0, tl.float32)
+    if gate is not None:
+        scale = tl.load(gate.scale + head).to(tl.float32)
+        value = half_gate(q, gate, 0, HEAD)[0] * (half_gate(q, gate, 4, HEAD)[0] * scale - 1) + 2
+    if gates is not None:
+        value = tl.load(gates + at, mask=live, other=0.0).to(tl.float32)
+    return value
+
+
+@triton.jit
+def near_tiles(first: int, last: int, REACH: tl.constexpr, OWN: tl.constexpr, STEP: tl.constexpr) -> tl.tuple:
+    """Of `last` tiles of STEP, the range in which the bias varies for the OWN positions from `first` on."""
+    near = tl.maximum(first - (REACH - _MARGIN), 0) // STEP
+    return near, tl.minimum(tl.cdiv(first + OWN + (REACH - _MARGIN), STEP), last)
+
+
+@triton.jit
+def table_rows(table: tl.tensor, first: int, REACH: tl.constexpr, BM: tl.constexpr) -> tl.tensor:
+    """For each query of a tile, where its bias for key 0 would lie."""
+    r = tl.arange(0, BM)
+    return table + (r % _COPIES * (2 * REACH) - r // _COPIES * _COPIES + (REACH - first))
 
 
 @triton.jit
@@ -40,6 +73,8 @@ def _walk(
     q: tl.tensor,
     keys: tl.tensor,
     hidden: tl.tensor,
+    drop: Dropout,
+    numbers: tl.tensor,
     bias_rows: tl.tensor,
     gain: tl.tensor,
     begin: int,
@@ -67,11 +102,13 @@ def _walk(
             visible &= tl.load(hidden + first + n, mask=visible, other=1) == 0
         peak, decay, weights = common.softmax_step(peak, tl.where(visible[None, :], logits, _MASKED))
         mass = mass * decay + tl.sum(weights, 1)
+        if drop is not None:
+            weights = tl.where(survives(drop, numbers[:, None], (first + n)[None, :]), weights, 0.0)
         total = common.dot(weights.to(v.dtype), v, total * decay[:, None], PRECISION)
     return peak, mass, total
 
 
-@triton.jit(do_not_specialize=["tiles"])
+@triton.jit(do_not_specialize=["tiles", "rows"])
 def _relative_attention(
     qkv: tl.tensor,
     out: tl.tensor,
@@ -80,7 +117,10 @@ def _relative_attention(
     table: tl.tensor,
     gate: Gate,
     gates: tl.tensor,
+    drop: Dropout,
+    log_sums: tl.tensor,
     tiles: int,
+    rows: int,
     HEADS: tl.constexpr,
     HEAD: tl.constexpr,
     REACH: tl.constexpr,
@@ -108,35 +148,79 @@ def _relative_attention(
             tl.zeros((BM,), tl.float32),
             tl.zeros((BM, BK), tl.float32),
         )
+        numbers = (start + first + r) * HEADS + head
         if table is None:
-            state = _walk(state, q, keys, hidden, None, None, 0, last, length, width, HEAD, PRECISION, BN)
+            state = _walk(
+                state, q, keys, hidden, drop, numbers, None, None, 0, last, length, width, HEAD, PRECISION, BN
+            )
         else:
-            gain = tl.full((BM,), common.LOG2_E, tl.float32)
-            if gate is not None:
-                scale = tl.load(gate.scale + head).to(tl.float32)
-                gain *= _half_gate(q, gate, 0, HEAD) * (_half_gate(q, gate, 4, HEAD) * scale - 1) + 2
-            if gates is not None:
-                gain *= tl.load(gates + (start + first + r) * HEADS + head, mask=live, other=0.0).to(
-                    tl.float32
-                )
+            gain = gate_of(q, gate, gates, numbers, live, head, HEAD) * common.LOG2_E
             table += head * (_COPIES * 2 * REACH)
             near, past = 0, last
             if FAR:
-                near = tl.maximum(first - (REACH - _MARGIN), 0) // BN
-                past = tl.minimum(tl.cdiv(first + BM + (REACH - _MARGIN), BN), last)
+                near, past = near_tiles(first, last, REACH, BM, BN)
                 behind = gain * tl.load(table).to(tl.float32)
                 state = _walk(
-                    state, q, keys, hidden, None, behind, 0, near, length, width, HEAD, PRECISION, BN
+                    state,
+                    q,
+                    keys,
+                    hidden,
+                    drop,
+                    numbers,
+                    None,
+                    behind,
+                    0,
+                    near,
+                    length,
+                    width,
+                    HEAD,
+                    PRECISION,
+                    BN,
                 )
-            rows = table + (r % _COPIES * (2 * REACH) - r // _COPIES * _COPIES + (REACH - first))
-            state = _walk(state, q, keys, hidden, rows, gain, near, past, length, width, HEAD, PRECISION, BN)
+            bias = table_rows(table, first, REACH, BM)
+            state = _walk(
+                state,
+                q,
+                keys,
+                hidden,
+                drop,
+                numbers,
+                bias,
+                gain,
+                near,
+                past,
+                length,
+                width,
+                HEAD,
+                PRECISION,
+                BN,
+            )
             if FAR:
                 ahead = gain * tl.load(table + 2 * REACH - 1).to(tl.float32)
                 state = _walk(
-                    state, q, keys, hidden, None, ahead, past, last, length, width, HEAD, PRECISION, BN
+                    state,
+                    q,
+                    keys,
+                    hidden,
+                    drop,
+                    numbers,
+                    None,
+                    ahead,
+                    past,
+                    last,
+                    length,
+                    width,
+                    HEAD,
+                    PRECISION,
+                    BN,
                 )
+        peak, mass, total = state
+        if log_sums is not None:
+            tl.store(log_sums + head.to(tl.int64) * rows + start + first + r, peak + tl.log2(mass), mask=live)
+        if drop is not None:
+            total *= drop.gain
         out += (start + first) * width + head * HEAD
-        common.store_tile(out + r * width, live, d, HEAD, state[2] / state[1][:, None])
+        common.store_tile(out + r * width, live, d, HEAD, total / mass[:, None])
 
 
 def _tile(qkv: Tensor, layout: Layout, heads: int, head: int) -> Tile:
@@ -149,6 +233,18 @@ def _tile(qkv: Tensor, layout: Layout, heads: int, head: int) -> Tile:
     return Tile(128 if tall else 64, keys, depth, 8 if tall else 4, 3 if target.arch == 90 else 2)
 
 
+def constants(qkv: Tensor, layout: Layout, table: Tensor | None, heads: int) -> dict[str, Any]:
+    """What the kernels of both directions are compiled for."""
+    reach = 0 if table is None else table.shape[2] // 2
+    return {
+        "HEADS": heads,
+        "HEAD": qkv.shape[1] // (3 * heads),
+        "REACH": reach,
+        "FAR": table is not None and layout.longest > reach - relative.MARGIN,
+        "PRECISION": dot_precision(qkv.dtype, convolution=False),
+    }
+
+
 def relative_attention(
     qkv: Tensor,
     layout: Layout,
@@ -156,24 +252,20 @@ def relative_attention(
     table: Tensor | None,
     gate: Gate | Tensor | None,
     heads: int,
-    dropout: float,
+    drop: Dropout | None,
+    kept: tuple[Tensor, ...] | None = None,
 ) -> Tensor:
-    assert not dropout
     width = qkv.shape[1] // 3
     tile = _tile(qkv, layout, heads, width // heads)
-    tiles, reach = cdiv(layout.longest, tile.m), 0 if table is None else table.shape[2] // 2
-    out = qkv.new_empty(len(qkv), width)
+    # The next layer's weight gradient reads the padding, even if nothing here needs a gradient.
+    tiles, out = cdiv(layout.longest, tile.m), layout.new_rows(qkv, width)
     launch(
         _relative_attention,
         (layout.items * heads * tiles,),
         *(qkv, out, layout.spans, hidden, table),
         *((None, gate) if isinstance(gate, Tensor) else (gate, None)),
-        tiles,
-        HEADS=heads,
-        HEAD=width // heads,
-        REACH=reach,
-        FAR=table is not None and layout.longest > reach - relative.MARGIN,
-        PRECISION=dot_precision(qkv.dtype, convolution=False),
+        *(drop, kept[0] if kept else None, tiles, layout.rows),
+        **constants(qkv, layout, table, heads),
         **tile.options(),
     )
     return out

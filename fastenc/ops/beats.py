@@ -1,13 +1,12 @@
 """The ops of BEATs. The filterbank is fp32 at least; products run in autocast's dtype."""
 
-from types import ModuleType
-
 from torch import Tensor
 
 from fastenc.layout import Layout
 from fastenc.ops.dense import operand
-from fastenc.ops.dispatch import over, run, with_dropout
-from fastenc.parameters import Dense, LayerNorm
+from fastenc.ops.dispatch import over, run
+from fastenc.ops.library import register
+from fastenc.parameters import Dense, Dropout, LayerNorm
 from fastenc.precision import compute_dtype, norm_dtype
 from fastenc.reference.add_norm import add_norm as _add_norm
 from fastenc.reference.kaldi_fbank import kaldi_fbank as _kaldi_fbank
@@ -16,6 +15,8 @@ from fastenc.reference.patch_embed import patch_embed as _patch_embed
 from fastenc.reference.position_conv import position_conv as _position_conv
 from fastenc.reference.relative_attention import relative_attention as _relative_attention
 from fastenc.relative import Gate
+
+register(_add_norm, _kaldi_fbank, _mlp, _patch_embed, _position_conv, _relative_attention)
 
 
 def kaldi_fbank(waveforms: Tensor, samples: Tensor, frames: Layout, mean: float, std: float) -> Tensor:
@@ -47,33 +48,33 @@ def relative_attention(
     dropout: float = 0.0,
 ) -> Tensor:
     """Attention within each item, over the output of `qkv`. No query sees a row that is `hidden`."""
-
-    def limits(kernel: ModuleType) -> str | None:
-        size = projected.shape[1] // (3 * heads)
-        return with_dropout(dropout) or over("the head size", size, kernel.MAX_HEAD)
-
+    size = projected.shape[1] // (3 * heads)
     table = None if table is None else table.to(projected.dtype).contiguous()
-    gate = gate.contiguous() if isinstance(gate, Tensor) else gate
+    gate = None if table is None else gate.contiguous() if isinstance(gate, Tensor) else gate
     hidden = None if hidden is None else hidden.contiguous()
-    args = projected.contiguous(), layout, hidden, table, gate, heads, dropout
-    return run(_relative_attention, *args, limits=limits)
+    args = projected.contiguous(), layout, hidden, table, gate, heads, Dropout.drawn(dropout, projected)
+    return run(_relative_attention, *args, limits=lambda kernel: over("the head size", size, kernel.MAX_HEAD))
 
 
 def mlp(x: Tensor, expand: Dense, contract: Dense, activation: str, dropout: float = 0.0) -> Tensor:
     """`contract(dropout(activation(expand(x))))`."""
-    return run(
-        _mlp, operand(x), expand, contract, activation, dropout, limits=lambda _: with_dropout(dropout)
-    )
+    return run(_mlp, operand(x), expand, contract, activation, Dropout.drawn(dropout, x))
 
 
 def add_norm(
-    y: Tensor, residual: Tensor, scale: float, norm: LayerNorm | None, before: bool = False
+    y: Tensor,
+    residual: Tensor,
+    scale: float,
+    norm: LayerNorm | None,
+    before: bool = False,
+    dropout: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    """The new residual stream, and the norm of `scale * residual + y` in the dtype of the next product.
+    """The new residual stream, and the norm of `scale * residual + dropout(y)` in the dtype of the next product.
 
     The stream is that norm too, unless the model normalises `before` its sublayers.
     """
     kept = residual.dtype if before or norm is None else norm_dtype(residual)
     dtypes = kept, kept if norm is None else compute_dtype(y)
-    args = y.contiguous(), residual.contiguous(), scale, norm, before, dtypes
-    return run(_add_norm, *args, limits=lambda kernel: over("the width", y.shape[1], kernel.MAX_WIDTH))
+    args = y.contiguous(), residual.contiguous(), scale, norm, before, dtypes, Dropout.drawn(dropout, y)
+    result = run(_add_norm, *args, limits=lambda kernel: over("the width", y.shape[1], kernel.MAX_WIDTH))
+    return result if isinstance(result, tuple) else (result, result)

@@ -4,7 +4,10 @@ from torch import Tensor
 
 from fastenc.ops.dense import operand
 from fastenc.ops.dispatch import over, run
+from fastenc.ops.library import register
 from fastenc.reference.encode_waveform import encode_waveform as _encode_waveform
+
+register(_encode_waveform)
 
 
 def encode_waveform(x: Tensor, weight: Tensor, stride: int) -> Tensor:

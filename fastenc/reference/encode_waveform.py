@@ -13,7 +13,7 @@ _SMALL = 1 << 16  # Outputs below this take less time than the views that follow
 def encode_waveform(x: Tensor, weight: Tensor, stride: int) -> Tensor:
     dtype, (channels, _, size) = host.product_dtype(x), weight.shape
     weight, samples = cast(weight, dtype), cast(x, dtype)
-    if x.numel() * channels < _SMALL * stride or not host.cpu_inference(x, weight):
+    if not host.cpu_inference(x, weight) or x.numel() * channels < _SMALL * stride:
         return cast(F.conv1d(samples.unsqueeze(1), weight, stride=stride).relu_(), x.dtype)
     patches = samples.unfold(1, size, stride).mT.contiguous()
     weight = weight.transpose(0, 1)

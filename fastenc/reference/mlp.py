@@ -6,9 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastenc.parameters import Dense
+from fastenc.parameters import Dense, Dropout
 from fastenc.reference import host
+from fastenc.reference.dropout import dropout
 from fastenc.reference.linear import linear, linear_gelu
+from fastenc.symbolic import symbolic
 
 
 def _swish_gated(x: Tensor) -> Tensor:
@@ -26,15 +28,21 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def mlp(x: Tensor, expand: Dense, contract: Dense, activation: str, dropout: float) -> Tensor:
+def mlp(x: Tensor, expand: Dense, contract: Dense, activation: str, drop: Dropout | None) -> Tensor:
     dtype = host.product_dtype(x)
     expand, contract = expand.to(dtype), contract.to(dtype)
-    slabs = []
-    for part in x.to(dtype).split(host.slab(x, len(x), len(expand.bias) // 2)):
+    # Autograd keeps every slab anyway, and would add up a weight gradient for each.
+    whole = symbolic() or host.recording(x, *expand, *contract)
+    parts = [x] if whole else x.split(host.slab(x, x.shape[0], expand.bias.shape[0] // 2))
+    slabs, first = [], 0
+    for part in parts:
+        part = part.to(dtype)
         hidden = (
             linear_gelu(part, expand)
             if activation == "gelu"
             else ACTIVATIONS[activation](linear(part, expand))
         )
-        slabs.append(linear(F.dropout(hidden, dropout), contract))
+        rows = None if drop is None else torch.arange(part.shape[0], device=x.device) + first
+        slabs.append(linear(dropout(hidden, drop, rows), contract))
+        first += part.shape[0]
     return host.join(slabs).to(x.dtype)

@@ -13,6 +13,7 @@ from fastenc.constants import constant
 from fastenc.layout import Layout, readable, take
 from fastenc.precision import wide
 from fastenc.reference import host
+from fastenc.symbolic import symbolic
 
 # Transforming the live weight costs as much as convolving this many rows for each tap.
 _SPECTRAL_ROWS_PER_TAP = 2
@@ -20,6 +21,8 @@ _SPECTRAL_ROWS_PER_TAP = 2
 
 def tap_scales(direction: Tensor, magnitude: Tensor) -> Tensor:
     """(taps,): what turns `direction` into the weight."""
+    if symbolic() or host.recording(direction):
+        return magnitude.flatten() * direction.to(wide(direction.dtype)).square().sum((0, 1)).rsqrt()
     parts = direction.split(host.slab(direction, len(direction), 8 * direction[0].numel()))
     squares = torch.zeros_like(parts[0], dtype=wide(direction.dtype))
     for part in parts:
@@ -32,10 +35,8 @@ def direct(batch: Tensor, direction: Tensor, scales: Tensor) -> Tensor:
     (_, length, channels), (_, depth, taps) = batch.shape, direction.shape
     weight = direction * scales
     # Taps that only ever meet the padding are left out.
-    unused = max(0, taps // 2 - length + 1)
-    filters = weight[:, :, None, unused : taps // 2 + length].to(
-        batch.dtype, memory_format=torch.channels_last
-    )
+    unused, end = (0, taps) if symbolic() else (max(0, taps // 2 - length + 1), taps // 2 + length)
+    filters = weight[:, :, None, unused:end].to(batch.dtype, memory_format=torch.channels_last)
     image = batch[:, None].permute(0, 3, 1, 2)
     y = F.conv2d(image, filters, padding=(0, taps // 2 - unused), groups=channels // depth)
     return y[:, :, 0, :length].mT

@@ -1,17 +1,19 @@
-"""out = softmax(q @ k.T / √d + gate[i] · table[j − i]) @ v, per item and head, over the keys not `hidden`.
+"""out = dropout(softmax(q @ k.T / √d + gate[i] · table[j − i])) @ v, per item and head, over the keys not `hidden`.
 
 Without gradients the bias exists for one slab of queries at a time, so memory is linear in length.
 """
 
-from itertools import product
+from itertools import product, repeat
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastenc.layout import Layout, readable
+from fastenc.parameters import Dropout
 from fastenc.precision import wide
 from fastenc.reference import host
+from fastenc.reference.dropout import dropped
 from fastenc.relative import Gate, gate_values, reversed_bias
 from fastenc.symbolic import symbolic
 
@@ -36,31 +38,65 @@ def _slabs(shape: torch.Size, elements: int) -> list[tuple[slice, ...]]:
     return list(product(*reversed(cuts)))
 
 
+def _explicit(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    penalty: Tensor | None,
+    gates: Tensor | None,
+    rows: Tensor,
+    bias: Tensor | None,
+    drop: Dropout | None,
+) -> Tensor:
+    """For dropout under our own mask, and for gradients of any order. No T × T tensor is saved for the bias."""
+    logits = (q * q.shape[3] ** -0.5) @ k.mT
+    if bias is not None:
+        logits = logits + bias if gates is None else logits.addcmul(bias, gates)
+    weights = (logits if penalty is None else logits.add_(penalty)).softmax(3)
+    if drop is None:
+        return weights @ v
+    return (weights.masked_fill(dropped(drop, rows, k.shape[2]), 0) @ v) * drop.gain
+
+
 def _attend(
-    qkv: Tensor, hidden: Tensor | None, table: Tensor | None, gates: Tensor | None, dropout: float
+    qkv: Tensor,
+    starts: Tensor,
+    hidden: Tensor | None,
+    table: Tensor | None,
+    gates: Tensor | None,
+    drop: Dropout | None,
 ) -> Tensor:
     """For (items, length, 3, heads, d), with (items, length) `hidden` and (items, length, heads) `gates`."""
     q, k, v = qkv.permute(2, 0, 3, 1, 4)
-    length = q.shape[2]
+    (items, heads, length, _), recording = q.shape, host.recording(qkv, table, gates)
     # A finite penalty keeps an item with no visible key from turning into NaN.
     penalty = None if hidden is None else hidden[:, None, None].to(q.dtype) * (torch.finfo(q.dtype).min / 2)
-    if table is None:
-        return F.scaled_dot_product_attention(q, k, v, penalty, dropout).transpose(1, 2)
-    q, bias = q.flip(2), reversed_bias(table.to(q.dtype), length)[None]
+    explicit = recording or drop is not None
+    if table is None and not explicit:
+        return F.scaled_dot_product_attention(q, k, v, penalty).transpose(1, 2)
+    q, bias = q.flip(2), None if table is None else reversed_bias(table.to(q.dtype), length)[None]
     gates = None if gates is None else gates.to(q.dtype).flip(1).mT.contiguous()[..., None]
+    if explicit or symbolic():
+        queries = starts[:, None, None] + torch.arange(length, device=q.device).flip(0)
+        rows = queries * heads + torch.arange(heads, device=q.device)[:, None]
 
-    # Autograd would keep every slab anyway, and a compiler would unroll them.
-    if host.recording(qkv, table, gates) or symbolic():
-        mask = bias.contiguous() if gates is None else bias.contiguous() * gates
-        out = F.scaled_dot_product_attention(q, k, v, mask if penalty is None else mask + penalty, dropout)
+    if symbolic():  # A compiler would unroll the slabs.
+        out = _explicit(q, k, v, penalty, gates, rows, bias, drop)
+    elif recording:  # Autograd keeps every slab anyway, and gives each slice a gradient of full size.
+        size = host.slab(q, items, heads * length * length)
+        slabs = (repeat(None) if x is None else x.split(size) for x in (q, k, v, penalty, gates, rows))
+        out = host.join([_explicit(*slab, bias, drop) for slab in zip(*slabs, strict=False)])  # type: ignore[call-overload]
     else:
         out, gates = torch.empty_like(q), q.new_ones(*q.shape[:3], 1) if gates is None else gates
         for slab in _slabs(q.shape[:3], (CPU_SLAB if q.is_cpu else GPU_SLAB) // length):
+            parts, masked = (q[slab], k[slab[:2]], v[slab[:2]]), None if penalty is None else penalty[slab[0]]
+            near = None if bias is None else bias[:, *slab[1:]]
+            if drop is not None or near is None:
+                out[slab] = _explicit(*parts, masked, gates[slab], rows[slab], near, drop)
+                continue
             # Left to itself, the product would lay the mask out by key, and SDPA would copy it.
-            mask = q.new_empty(*q[slab].shape[:3], length)
-            torch.mul(bias[:, *slab[1:]], gates[slab], out=mask)
-            mask = mask if penalty is None else mask.add_(penalty[slab[0]])
-            out[slab] = F.scaled_dot_product_attention(q[slab], k[slab[:2]], v[slab[:2]], mask, dropout)
+            mask = torch.mul(near, gates[slab], out=q.new_empty(*parts[0].shape[:3], length))
+            out[slab] = F.scaled_dot_product_attention(*parts, mask if masked is None else mask.add_(masked))
     return out.transpose(1, 2).flip(1)
 
 
@@ -71,7 +107,7 @@ def relative_attention(
     table: Tensor | None,
     gate: Gate | Tensor | None,
     heads: int,
-    dropout: float,
+    drop: Dropout | None,
 ) -> Tensor:
     x = qkv.to(host.product_dtype(qkv))
     if not layout.dense:
@@ -83,7 +119,9 @@ def relative_attention(
         if not (layout.dense and layout.even):
             mask = ~layout.mask(width) if mask is None else mask | ~layout.mask(width)
         batch = layout.pad(x, width).unflatten(2, (3, heads, -1))
-        y = _attend(batch, mask, table, None if gates is None else layout.pad(gates, width), dropout)
+        y = _attend(
+            batch, layout.starts, mask, table, None if gates is None else layout.pad(gates, width), drop
+        )
         return layout.unpad(y.flatten(2)).to(qkv.dtype)
     # Padding would cost the square of the longest item, so each run of equal lengths is a batch of its own.
     lengths, counts = (values.tolist() for values in layout.lengths.unique_consecutive(return_counts=True))
@@ -91,6 +129,7 @@ def relative_attention(
     for length, count in zip(lengths, counts, strict=True):
         rows, shape = slice(first, first := first + length * count), (count, length)
         mask, scales = (None if part is None else part[rows].unflatten(0, shape) for part in (hidden, gates))
-        y = _attend(x[rows].view(*shape, 3, heads, -1), mask, table, scales, dropout)
+        starts = torch.arange(count) * length + rows.start
+        y = _attend(x[rows].view(*shape, 3, heads, -1), starts, mask, table, scales, drop)
         outputs.append(y.reshape(length * count, -1))
     return host.join(outputs).to(qkv.dtype)

@@ -1,0 +1,87 @@
+"""With hidden = dropout(activation(z)): dz = dropout(grad) · activation′(z), and db = Σ dz.
+
+grad, hidden: (rows, H); z, dz: (rows, H), or (rows, 2H) for "glu". The same pass can write `hidden` again, so
+that only z is saved. A program owns some units of a stretch of rows.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastenc.kernels import common
+from fastenc.kernels.activations import activate
+from fastenc.kernels.backward.products import added, stretches
+from fastenc.kernels.dropout import thinned
+from fastenc.kernels.runtime import cdiv, launch
+from fastenc.parameters import Dropout
+
+_ROWS, _UNITS = 16, 128
+
+
+@triton.jit(do_not_specialize=["rows", "length"])
+def _activation_gradient(
+    grad: tl.tensor,
+    z: tl.tensor,
+    drop: Dropout,
+    dz: tl.tensor,
+    hidden: tl.tensor,
+    sums: tl.tensor,
+    rows: int,
+    length: int,
+    H: tl.constexpr,
+    NAME: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    width: tl.constexpr = 2 * H if NAME == "glu" else H
+    stretch, n = common.item_channels(H, BN)
+    total = tl.zeros((BM, BN), tl.float32)
+    gate_total = total
+    for first in tl.range(stretch * length, tl.minimum(stretch * length + length, rows), BM, num_stages=3):
+        row = first + tl.arange(0, BM).to(tl.int64)
+        live = row < rows
+        g = common.load_tile(grad + row * H, live, n, H).to(tl.float32)
+        g = thinned(g, drop, row[:, None], n[None, :])
+        y = common.load_tile(z + row * width, live, n, H).to(tl.float32)
+        if NAME == "glu":
+            slope, gate_slope = activate(
+                common.load_tile(z + row * width + H, live, n, H).to(tl.float32), "swish"
+            )
+            d_gate = g * y * gate_slope
+            common.store_tile(dz + row * width + H, live, n, H, d_gate)
+            gate_total += d_gate
+            y *= slope
+        else:
+            y, slope = activate(y, NAME)
+        common.store_tile(dz + row * width, live, n, H, g * slope)
+        total += g * slope
+        if hidden is not None:
+            common.store_tile(hidden + row * H, live, n, H, thinned(y, drop, row[:, None], n[None, :]))
+    if sums is not None:
+        tl.store(sums + stretch * width + n, tl.sum(total, 0), mask=n < H)
+        if NAME == "glu":
+            tl.store(sums + stretch * width + H + n, tl.sum(gate_total, 0), mask=n < H)
+
+
+def activation_gradient(
+    grad: Tensor,
+    z: Tensor,
+    name: str,
+    summed: object,
+    drop: Dropout | None = None,
+    hidden: Tensor | None = None,
+    dz: Tensor | None = None,
+) -> tuple[Tensor, Any]:
+    """dz, which may be written over `grad`, and db if it is to be `summed`. `hidden` is filled if given."""
+    (rows, units), across = grad.shape, cdiv(grad.shape[1], _UNITS)
+    count, length = stretches(grad, rows, _ROWS, across, waves=8)
+    dz = torch.empty_like(z) if dz is None else dz
+    sums = z.new_empty(count, z.shape[1], dtype=torch.float32) if summed else None
+    args = grad, z, drop, dz, hidden, sums, rows, length
+    launch(
+        _activation_gradient, (count * across,), *args, H=units, NAME=name, BM=_ROWS, BN=_UNITS, num_warps=8
+    )
+    return dz, None if sums is None else added(sums)

@@ -1,0 +1,37 @@
+"""The filterbank's gradient to the waveform. Few models ask for it, so it is made of library calls.
+
+Only the waveform is saved. The spectrum is computed again, and each step is then undone by its transpose.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastenc import kaldi
+from fastenc.constants import constant
+from fastenc.layout import Layout
+from fastenc.mel import energies
+from fastenc.reference.kaldi_fbank import spectrum_of, windows_of
+
+
+def backward(
+    grad: Tensor, wanted: Any, waveforms: Tensor, samples: Tensor, frames: Layout, std: float
+) -> dict[str, Any]:
+    (items, length), filters = waveforms.shape, constant(kaldi.filters, grad.device)
+    spectrum = spectrum_of(frames.unpad(windows_of(waveforms, samples, frames.longest)))
+    energy = energies(spectrum, filters, kaldi.FLOOR)
+    d_energy = torch.where(energy <= kaldi.FLOOR, 0, grad / (2 * std * energy))
+    d_power = (d_energy.double() @ filters.T.double()).float()  # No TF32 switch reaches float64.
+    # The inverse transform counts each bin twice, as the square's derivative does. No filter reads bin 0.
+    g = torch.fft.irfft(spectrum * d_power, kaldi.FFT, norm="forward")[:, : kaldi.WINDOW]
+    g = g * constant(kaldi.window, g.device, g.dtype)
+    # The window is zero at the first sample, which is its own predecessor.
+    g = g - kaldi.PREEMPHASIS * F.pad(g[:, 1:], (0, 1))
+    g = frames.pad(g - g.mean(1, keepdim=True), frames.longest)
+    needed = kaldi.samples_for(frames.longest)
+    dx = F.pad(
+        torch.ops.aten.unfold_backward(g, (items, needed), 1, kaldi.WINDOW, kaldi.HOP), (0, length - needed)
+    )
+    return {"waveforms": torch.where(torch.arange(length, device=dx.device) < samples[:, None], dx, 0)}

@@ -1,0 +1,373 @@
+"""With P the softmax, recomputed from the kept log-sum-exp, and δ[i] = grad[i] · out[i]:
+
+    dS = P · (dropout(grad @ v.T) − δ);  dq = dS @ k / √d;  dk = dS.T @ q / √d;  dv = dropout(P).T @ grad;
+    dgate[i] = Σ_j dS[i, j] · table[j − i];  dtable[n] = Σ_i gate[i] · dS[i, i + n].
+
+Two kernels share the work, so that each sum has one owner. In the first, a program owns a tile of queries and
+walks through the keys. It gives dq, the gate's gradients and its tiles' diagonal sums, and leaves δ and the
+gates for the second. There a program owns a tile of keys and walks through the queries. Its tiles are
+transposed, so that P and dS go from one product to the next in registers.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastenc import relative
+from fastenc.kernels import common
+from fastenc.kernels.backward.diagonals import SUMS, new_sums, store_diagonals, strip_of, table_gradient
+from fastenc.kernels.backward.products import added
+from fastenc.kernels.dropout import survives, thinned
+from fastenc.kernels.relative_attention import constants, gate_of, half_gate, near_tiles, table_rows
+from fastenc.kernels.runtime import Tile, cdiv, launch, target_of, tile_side
+from fastenc.layout import Layout
+from fastenc.parameters import Dropout
+from fastenc.relative import Gate
+
+_COPIES = tl.constexpr(relative.COPIES)
+
+
+@triton.jit
+def _walk_keys(
+    dq: tl.tensor,
+    queries: tl.tuple,
+    hidden: tl.tensor,
+    drop: Dropout,
+    bias_rows: tl.tensor,
+    level: tl.tensor,
+    diagonals: tl.tensor,
+    begin: int,
+    end: int,
+    WIDTH: tl.constexpr,
+    HEAD: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BN: tl.constexpr,
+) -> tl.tuple:
+    """Key tiles `begin` to `end`, under the table's rows or one `level` of it. Also Σ dS · bias, or Σ dS."""
+    q, g, log_sum, delta, gate, numbers, keys, length = queries
+    n, d = tl.arange(0, BN), tl.arange(0, q.shape[1])
+    if level is not None:
+        log_sum -= gate * level * common.LOG2_E
+    along = tl.zeros(gate.shape, tl.float32)
+    for tile in range(begin, end):
+        first = tile * BN
+        rows, visible = keys + tl.cast(first, tl.int64) * (3 * WIDTH) + n * (3 * WIDTH), first + n < length
+        k = common.load_tile(rows, visible, d, HEAD)
+        v = common.load_tile(rows + WIDTH, visible, d, HEAD)
+        logits = common.dot(q, tl.trans(k), None, PRECISION) * (HEAD**-0.5 * common.LOG2_E) - log_sum[:, None]
+        if bias_rows is not None:
+            bias = tl.load(bias_rows[:, None] + (first + n)[None, :]).to(tl.float32)
+            logits += (gate * common.LOG2_E)[:, None] * bias
+        if hidden is not None:
+            visible &= tl.load(hidden + first + n, mask=visible, other=1) == 0
+        dp = thinned(
+            common.dot(g, tl.trans(v), None, PRECISION), drop, numbers[:, None], (first + n)[None, :]
+        )
+        ds = tl.where(visible[None, :], tl.exp2(logits), 0.0) * (dp - delta[:, None])
+        dq = common.dot(ds.to(k.dtype), k, dq, PRECISION)
+        along += tl.sum(ds if bias_rows is None else ds * bias, 1)
+        if diagonals is not None:
+            store_diagonals(diagonals + (tile - begin) * SUMS, (ds * gate[:, None]).to(k.dtype), PRECISION)
+    return dq, along
+
+
+@triton.jit
+def _through_half_gate(
+    dq: tl.tensor,
+    q: tl.tensor,
+    weight: tl.tensor,
+    dz: tl.tensor,
+    sums: tl.tensor,
+    first: int,
+    HEAD: tl.constexpr,
+) -> tl.tensor:
+    """From the gradient of a sum of four outputs, each of which gets the same."""
+    if sums is not None:
+        output, d = first + tl.arange(0, 4), tl.arange(0, q.shape[1])
+        d_weight = tl.sum(q.to(tl.float32) * dz[:, None], 0)
+        common.store_tile(sums + output * HEAD, output < 8, d, HEAD, d_weight[None, :])
+        tl.store(sums + 8 * HEAD + output, tl.sum(dz, 0))
+    return dq + dz[:, None] * weight[None, :]
+
+
+@triton.jit(do_not_specialize=["tiles", "rows", "slots"])
+def _query_gradient(
+    qkv: tl.tensor,
+    out: tl.tensor,
+    grad: tl.tensor,
+    log_sums: tl.tensor,
+    layout: tl.tuple,
+    hidden: tl.tensor,
+    table: tl.tensor,
+    gate: Gate,
+    gates: tl.tensor,
+    drop: Dropout,
+    d_qkv: tl.tensor,
+    d_gates: tl.tensor,
+    handed: tl.tensor,
+    sums: tl.tensor,
+    diagonals: tl.tensor,
+    tiles: int,
+    rows: int,
+    slots: int,
+    HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    REACH: tl.constexpr,
+    FAR: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    width: tl.constexpr = HEADS * HEAD
+    first, pair = tl.program_id(0) % tiles * BM, tl.program_id(0) // tiles
+    item, head = pair // HEADS, pair % HEADS
+    start, length = common.span(layout, item)
+    if first < length:
+        r, d = tl.arange(0, BM), tl.arange(0, BK)
+        row, live, last = start + first + r, first + r < length, tl.cdiv(length, BN)
+        numbers, place = row * HEADS + head, head.to(tl.int64) * rows + row
+        q = common.load_tile(qkv + row * (3 * width) + head * HEAD, live, d, HEAD)
+        g = common.load_tile(grad + numbers * HEAD, live, d, HEAD)
+        delta = tl.sum(
+            g.to(tl.float32) * common.load_tile(out + numbers * HEAD, live, d, HEAD).to(tl.float32), 1
+        )
+        log_sum = tl.load(log_sums + place, mask=live, other=float("inf"))
+        value = gate_of(q, gate, gates, numbers, live, head, HEAD)
+        tl.store(handed + 2 * place, delta, mask=live)
+        tl.store(handed + 2 * place + 1, value * common.LOG2_E, mask=live)
+        if hidden is not None:
+            hidden += start
+        if sums is not None:
+            sums += tl.program_id(0).to(tl.int64) * (8 * HEAD + 8 + 3 * HEADS)
+        if diagonals is not None:
+            diagonals += strip_of(item, start, first, head, slots, HEADS, BM)
+        queries = (
+            q,
+            g,
+            log_sum,
+            delta,
+            value,
+            numbers,
+            qkv + start * (3 * width) + width + head * HEAD,
+            length,
+        )
+        dq = tl.zeros((BM, BK), tl.float32)
+        if table is None:
+            dq = _walk_keys(dq, queries, hidden, drop, None, None, None, 0, last, width, HEAD, PRECISION, BN)[
+                0
+            ]
+        else:
+            table += head * (_COPIES * 2 * REACH)
+            near, past = 0, last
+            if FAR:
+                near, past = near_tiles(first, last, REACH, BM, BN)
+            bias = table_rows(table, first, REACH, BM)
+            dq, d_gate = _walk_keys(
+                dq, queries, hidden, drop, bias, None, diagonals, near, past, width, HEAD, PRECISION, BN
+            )
+            if FAR:
+                for side in range(2):
+                    level = tl.load(table + side * (2 * REACH - 1)).to(tl.float32)
+                    begin, end = side * past, tl.where(side == 0, near, last)
+                    dq, total = _walk_keys(
+                        dq, queries, hidden, drop, None, level, None, begin, end, width, HEAD, PRECISION, BN
+                    )
+                    d_gate += total * level
+                    if sums is not None:
+                        tl.store(sums + 8 * HEAD + 8 + HEADS + 2 * head + side, tl.sum(total * value, 0))
+        dq *= HEAD**-0.5
+        if d_gates is not None:
+            tl.store(d_gates + numbers, d_gate, mask=live)
+        if gate is not None:
+            u, u_weight = half_gate(q, gate, 0, HEAD)
+            v, v_weight = half_gate(q, gate, 4, HEAD)
+            scale = tl.load(gate.scale + head).to(tl.float32)
+            dq = _through_half_gate(dq, q, u_weight, d_gate * (v * scale - 1) * u * (1 - u), sums, 0, HEAD)
+            dq = _through_half_gate(dq, q, v_weight, d_gate * u * scale * v * (1 - v), sums, 4, HEAD)
+            if sums is not None:
+                tl.store(sums + 8 * HEAD + 8 + head, tl.sum(d_gate * u * v, 0))
+        common.store_tile(d_qkv + row * (3 * width) + head * HEAD, live, d, HEAD, dq)
+
+
+@triton.jit
+def _walk_queries(
+    state: tl.tuple,
+    keys: tl.tuple,
+    drop: Dropout,
+    table: tl.tensor,
+    level: tl.tensor,
+    begin: int,
+    end: int,
+    HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    REACH: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+) -> tl.tuple:
+    """Query tiles `begin` to `end`, under the table or one `level` of it."""
+    width: tl.constexpr = HEADS * HEAD
+    dk, dv = state
+    k, v, key, queries, grad, log_sums, handed, number, length = keys
+    r, d = tl.arange(0, BM), tl.arange(0, k.shape[1])
+    for tile in range(begin, end):
+        first = tile * BM
+        live, offset = first + r < length, tl.cast(first, tl.int64) * width
+        q = common.load_tile(queries + 3 * offset + r * (3 * width), live, d, HEAD)
+        g = common.load_tile(grad + offset + r * width, live, d, HEAD)
+        log_sum = tl.load(log_sums + first + r, mask=live, other=0.0)
+        delta = tl.load(handed + 2 * (first + r), mask=live, other=0.0)
+        gain = tl.load(handed + 2 * (first + r) + 1, mask=live, other=0.0)
+        # Past the item's end the logit is 0, and the gradient too.
+        logits = common.dot(k, tl.trans(q), None, PRECISION) * (HEAD**-0.5 * common.LOG2_E) - log_sum[None, :]
+        if table is not None:
+            bias = tl.load(table_rows(table, first, REACH, BM)[None, :] + key[:, None])
+            logits += gain[None, :] * bias.to(tl.float32)
+        elif level is not None:
+            logits += (gain * level)[None, :]
+        p, dp = tl.exp2(logits), common.dot(v, tl.trans(g), None, PRECISION)
+        thin = p
+        if drop is not None:
+            alive = survives(drop, (number + (first + r) * HEADS)[None, :], key[:, None])
+            thin, dp = tl.where(alive, p, 0.0), tl.where(alive, dp * drop.gain, 0.0)
+        dv = common.dot(thin.to(g.dtype), g, dv, PRECISION)
+        dk = common.dot((p * (dp - delta[None, :])).to(q.dtype), q, dk, PRECISION)
+    return dk, dv
+
+
+@triton.jit(do_not_specialize=["tiles", "rows"])
+def _key_gradient(
+    qkv: tl.tensor,
+    grad: tl.tensor,
+    log_sums: tl.tensor,
+    handed: tl.tensor,
+    layout: tl.tuple,
+    hidden: tl.tensor,
+    table: tl.tensor,
+    drop: Dropout,
+    d_qkv: tl.tensor,
+    tiles: int,
+    rows: int,
+    HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    REACH: tl.constexpr,
+    FAR: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    width: tl.constexpr = HEADS * HEAD
+    first, pair = tl.program_id(0) % tiles * BN, tl.program_id(0) // tiles
+    head = pair % HEADS
+    start, length = common.span(layout, pair // HEADS)
+    if first < length:
+        key, d, last = first + tl.arange(0, BN), tl.arange(0, BK), tl.cdiv(length, BM)
+        live, at = key < length, (start + key) * (3 * width) + width + head * HEAD
+        k = common.load_tile(qkv + at, live, d, HEAD)
+        v = common.load_tile(qkv + at + width, live, d, HEAD)
+        number, place = start * HEADS + head, head.to(tl.int64) * rows + start
+        queries = qkv + start * (3 * width) + head * HEAD
+        keys = k, v, key, queries, grad + number * HEAD, log_sums + place, handed + 2 * place, number, length
+        state = tl.zeros((BN, BK), tl.float32), tl.zeros((BN, BK), tl.float32)
+        near, past = 0, last
+        if FAR:
+            near, past = near_tiles(first, last, REACH, BN, BM)
+        if table is not None:
+            table += head * (_COPIES * 2 * REACH)
+        state = _walk_queries(state, keys, drop, table, None, near, past, HEADS, HEAD, REACH, PRECISION, BM)
+        if FAR:
+            for side in range(2):
+                level = tl.load(table + (1 - side) * (2 * REACH - 1)).to(tl.float32)
+                begin, end = side * past, tl.where(side == 0, near, last)
+                state = _walk_queries(
+                    state, keys, drop, None, level, begin, end, HEADS, HEAD, REACH, PRECISION, BM
+                )
+        dk, dv = state
+        if drop is not None:
+            dv *= drop.gain
+        # A key's row touches no other, so whatever a hidden one has gathered is dropped only here.
+        if hidden is not None:
+            visible = (tl.load(hidden + start + key, mask=live, other=1) == 0)[:, None]
+            dk, dv = tl.where(visible, dk, 0.0), tl.where(visible, dv, 0.0)
+        common.store_tile(d_qkv + at, live, d, HEAD, dk * HEAD**-0.5)
+        common.store_tile(d_qkv + at + width, live, d, HEAD, dv)
+
+
+def _tiles(qkv: Tensor, head: int) -> tuple[Tile, Tile]:
+    """For the two kernels, as queries × keys."""
+    hopper, depth = target_of(qkv).arch == 90, tile_side(head)
+    if qkv.element_size() == 4:  # Split operands take twice the registers and shared memory.
+        own = 64 if depth <= 64 and hopper else 32
+        return Tile(own, 32, depth, 4, 1), Tile(32, own, depth, 4, 1)
+    step, stages = 64 if depth <= 64 and hopper else 32, 3 if hopper else 2
+    return Tile(64, step, depth, 4, stages), Tile(step, 64, depth, 4, stages)
+
+
+def keep(qkv: Tensor, layout: Layout, heads: int) -> tuple[Tensor, ...]:
+    return ((qkv.new_empty if layout.dense else qkv.new_zeros)(heads, qkv.shape[0], dtype=torch.float32),)
+
+
+def backward(
+    grad: Tensor,
+    wanted: Any,
+    qkv: Tensor,
+    layout: Layout,
+    hidden: Tensor | None,
+    table: Any,
+    gate: Gate | Tensor | None,
+    heads: int,
+    drop: Dropout | None,
+    result: Tensor,
+    kept: tuple[Tensor, ...],
+) -> dict[str, Any]:
+    fixed, given = constants(qkv, layout, table, heads), isinstance(gate, Tensor)
+    head, (by_query, by_key) = fixed["HEAD"], _tiles(qkv, fixed["HEAD"])
+    tiles, pairs = cdiv(layout.longest, by_query.m), layout.items * heads
+    d_qkv, handed = layout.new_rows(qkv, qkv.shape[1]), kept[0].new_empty(heads, layout.rows, 2)
+    d_gates = layout.new_rows(gate, heads) if isinstance(gate, Tensor) and wanted.gate else None
+    diagonals = new_sums(table, layout, by_query) if wanted.table else None
+    # A row for each program: the gate's weight, bias and scale, and the table's two ends.
+    parts, learned = (8 * head, 8, heads, 2 * heads), isinstance(gate, Gate) and any(wanted.gate)
+    sums = handed.new_zeros(pairs * tiles, sum(parts)) if learned or (wanted.table and fixed["FAR"]) else None
+    launch(
+        _query_gradient,
+        (pairs * tiles,),
+        *(
+            qkv,
+            result,
+            grad,
+            kept[0],
+            layout.spans,
+            hidden,
+            table,
+            *((None, gate) if given else (gate, None)),
+            drop,
+        ),
+        *(
+            d_qkv,
+            d_gates,
+            handed,
+            sums,
+            diagonals,
+            tiles,
+            layout.rows,
+            0 if diagonals is None else diagonals.shape[2],
+        ),
+        **fixed,
+        **by_query.options(),
+    )
+    if wanted.qkv:
+        tiles = cdiv(layout.longest, by_key.n)
+        args = qkv, grad, kept[0], handed, layout.spans, hidden, table, drop, d_qkv, tiles, layout.rows
+        launch(_key_gradient, (pairs * tiles,), *args, **fixed, **by_key.options())
+    *d_gate, ends = (None,) * 4 if sums is None else added(sums).split(parts)
+    d_table = (
+        None
+        if diagonals is None
+        else table_gradient(diagonals, ends if fixed["FAR"] else None, table, layout, by_query)
+    )
+    return {"qkv": d_qkv, "table": d_table, "gate": d_gates if given else d_gate}

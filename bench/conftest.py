@@ -1,23 +1,125 @@
-"""The `race` fixture, and the table that ends a run."""
+"""The suite's options, the `race` fixture, and the results file. docs/benchmarks.md has the method."""
 
-import platform
-from importlib.metadata import version
+import gc
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from tabulate import tabulate
 
-from bench.harness import DEVICE, GPU, Timing, ceilings, check_agreement, finished, seconds
+from bench import machine, tables
+from bench.harness import DEVICE, GPU, complaint, scale
+from bench.peers import RUNTIMES
+from bench.provenance import provenance
+from bench.race import Race
+from bench.results import Results, default_path
 from fastenc.testing.contract import tf32
 
-_rows = []
+_run = SimpleNamespace(results=None, provenance=None, start=0.0, measured={}, unstarted=0)
+_ROW = {"title": None, "goal": None, "headline": False, "emulated": False, "slow": False}
+_UNFINISHED = 75  # EX_TEMPFAIL
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--compiled", action="store_true", help="also race upstream under torch.compile (slow to start)"
+    add = parser.getgroup("fastenc").addoption
+    add("--tiny", action="store_true", help="a smoke test on narrow models; its times mean nothing")
+    add("--results", type=Path, help="the JSON file to add rows to (default: by hardware, in bench/results)")
+    add("--resume", action="store_true", help="leave out rows that the file has from this very source")
+    add("--minutes", type=float, help="start no row after this long, and exit with 75 if any is left")
+    add("--seconds", type=float, default=2, help="roughly how long to time each row")
+    add(
+        "--compiled",
+        nargs="?",
+        const="all",
+        choices=["all", "headline", "none"],
+        help="the rows on which upstream also runs under torch.compile (default: headline; none with --tiny)",
     )
-    parser.addoption("--seconds", type=float, default=6, help="roughly how long to time each workload")
+    add("--compile-mode", default="max-autotune" if GPU else "default", help="torch.compile's mode")
+    add("--full", action="store_true", help="also run the rows and peers that are left out to save time")
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers",
+        "row(title, goal, headline, emulated, slow): `goal` is a key of bench.targets; a `headline` row races "
+        "torch.compile; an `emulated` one runs even where bf16 is emulated; a `slow` one is not exported",
+    )
+    if config.getoption("numprocesses", None):
+        raise pytest.UsageError("benchmarks cannot share the machine; leave out -n")
+    scale.tiny = config.option.tiny
+    if config.option.compiled is None:
+        config.option.compiled = "all" if config.option.full else "none" if scale.tiny else "headline"
+    hardware = machine.hardware()
+    try:
+        _run.results = Results(config.option.results or default_path(hardware), hardware)
+    except ValueError as error:
+        raise pytest.UsageError(str(error)) from error
+    _run.provenance, _run.start = provenance(), time.monotonic()
+    machine.pin_heap()
+
+
+def _name(item):
+    return item.name.removeprefix("test_")
+
+
+def _about(item):
+    about = dict(_ROW)
+    for mark in reversed(list(item.iter_markers("row"))):
+        about |= dict(zip(_ROW, mark.args, strict=False)) | mark.kwargs
+    precision = getattr(item, "callspec", SimpleNamespace(params={})).params.get("precision", "fp32")
+    title = about["title"] or _name(item).replace(f"{precision}-", "").replace(f"[{precision}]", "")
+    section = item.path.stem.removeprefix("test_")
+    return SimpleNamespace(**about | {"title": title, "precision": precision, "section": section})
+
+
+def _emulating(about):
+    return about.precision == "bf16" and not machine.native_bf16()
+
+
+def _compiles(item):
+    about, rows = _about(item), item.config.option.compiled
+    return rows == "all" or (rows == "headline" and about.headline and not _emulating(about))
+
+
+def _record(item, row):
+    about = _about(item)
+    head = {key: getattr(about, key) for key in ("title", "section", "precision", "goal")}
+    _run.measured[_name(item)] = row = head | {"order": item.order} | row | {"run": _run.provenance}
+    _run.results.record(_name(item), row)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for order, item in enumerate(items):
+        item.order = order
+    # If time runs out, the rows that have targets are done.
+    items.sort(key=lambda item: (_about(item).goal is None, _about(item).section == "training"))
+    if config.option.resume:
+        source = _run.provenance["source"]
+        done = [item for item in items if _run.results.has(_name(item), source, _compiles(item))]
+        config.hook.pytest_deselected(items=done)
+        items[:] = [item for item in items if item not in done]
+
+
+def pytest_runtest_setup(item):
+    about, option = _about(item), item.config.option
+    if _emulating(about) and not (about.emulated or option.full):
+        pytest.skip("this CPU emulates bf16, which slows upstream 10 to 50 times; --full runs the row")
+    if option.minutes is not None and time.monotonic() - _run.start > 60 * option.minutes:
+        _run.unstarted += 1
+        pytest.skip("the run was out of time; --resume completes it")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.skipped:
+        _record(item, {"skipped": call.excinfo.value.msg})
+    elif report.failed:
+        _record(item, _run.measured.get(_name(item), {}) | {"failed": complaint(call.excinfo.value)})
+    return report
 
 
 @pytest.fixture(params=["fp32", "bf16"])
@@ -27,15 +129,32 @@ def precision(request):
     autocast = torch.autocast(DEVICE.type, torch.bfloat16, enabled=request.param == "bf16")
     with torch.no_grad(), autocast, tf32(convolutions=True, matmuls=False):
         yield request.param
+    if not scale.tiny:
+        gc.collect()
+        machine.trim_heap()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture
-def race(benchmark, precision, request):
-    """`race(ours, upstream, ...)` times calls that take no arguments.
+def record(request):
+    """`record(row)` saves a row that is not a race."""
+    return lambda row: _record(request.node, row)
 
-    `peers` adds named contenders. `flops` and `traffic` (bytes) are what the job needs, and give its floor.
-    `compare=False` is for contenders whose outputs differ by design; the caller then checks ours itself.
+
+@pytest.fixture
+def race(precision, request, record):
+    """`race(ours, upstream, ...)` checks and times calls that take no arguments, and saves the row.
+
+    peers: more contenders, by name. Here and as `upstream`, a string says why there is none.
+    controls: calls that are timed alongside, but neither checked nor counted as peers.
+    flops, traffic: what the job needs, which gives its floor. Traffic is in bytes.
+    compare: False if outputs differ by design and the caller checks ours, or a function that picks a part.
+    compiles: False if torch.compile does not apply, or a function from `torch.compile` to the call to time.
+    export: a function that returns the `peers.Graph` for ONNX Runtime and OpenVINO.
+    rounds: samples of each contender, in place of `--seconds`.
+    trained: the models of a training step. on_device: on a GPU, time kernels and not the host.
     """
+    about, option = _about(request.node), request.config.option
 
     def run(
         ours,
@@ -48,83 +167,55 @@ def race(benchmark, precision, request):
         compiles=True,
         rounds=None,
         extra=None,
+        controls=None,
+        export=None,
+        trained=(),
+        on_device=False,
     ):
-        others = {"upstream": upstream, **(peers or {})}
-        if compiles and request.config.getoption("compiled"):
-            torch.compiler.reset()
-            others["compiled"] = torch.compile(upstream, mode="max-autotune" if GPU else None)
-        ours, others = finished(ours), {name: finished(call) for name, call in others.items()}
-        expected = ours()
-        for call in others.values():
-            result = call()
-            if compare:
-                check_agreement(expected, result, precision)
-        limits = {
-            name: limit
-            for name, limit in ceilings(precision).items()
-            if (flops if name == "gemm" else traffic)
-        }
-        samples = {name: [] for name in (*others, *limits)}
-
-        def run_others():
-            with torch.autocast(DEVICE.type, enabled=False):
-                # On the CPU a ceiling takes longer than a small job, and would flush its cache every round.
-                for name, (call, _) in limits.items():
-                    if len(samples[name]) < 9:
-                        samples[name].append(seconds(finished(call)))
-            for name, call in others.items():
-                samples[name].append(seconds(call))
-
-        one_round = seconds(run_others) + seconds(ours)
-        rounds = rounds or max(3, min(200, int(request.config.getoption("seconds") / one_round)))
-        benchmark.pedantic(ours, setup=run_others, rounds=rounds)
-        if benchmark.disabled:
-            return
-        timings = {name: Timing.of(values[1:]) for name, values in samples.items()}
-        timings["fastenc"] = Timing.of(benchmark.stats.stats.data)
-        needs = {"gemm": flops, "copy": traffic}
-        floor = max(
-            (needs[name] / amount * timings[name].median for name, (_, amount) in limits.items()), default=0
-        )
-        benchmark.extra_info.update(
-            {name: timing._asdict() for name, timing in timings.items()}, floor=floor, **extra or {}
-        )
-        _rows.extend(
-            _table_rows(request.node.name.removeprefix("test_"), timings, others, floor, extra or {})
-        )
+        start, field = time.monotonic(), Race(precision, compare, trained)
+        if isinstance(upstream, str):
+            field.absent["upstream"] = upstream
+        else:
+            field.enter("upstream", upstream)
+        field.enter_fastenc(ours)
+        for name, call in (peers or {}).items():
+            if isinstance(call, str):
+                field.absent[name] = call
+            else:
+                field.attempt(name, lambda name=name, call=call: field.enter(name, call))
+        for name, call in (controls or {}).items():
+            field.enter(name, call, checked=False, control=True)
+        if export and not GPU:
+            if about.slow and not option.full:
+                field.absent |= dict.fromkeys(RUNTIMES, "left out to save time; --full adds it")
+            else:
+                field.enter_runtimes(export)
+        with ExitStack() as stack:
+            if compiles and _compiles(request.node):
+                build = compiles if callable(compiles) else lambda compile_: compile_(upstream)
+                field.enter_compiled(build, option.compile_mode, stack)
+            elif compiles:
+                field.absent["compiled"] = "left out to save time; --compiled adds it"
+            least = 7 if about.headline and not _emulating(about) else 3
+            pace = (0, 2) if scale.tiny else (option.seconds, least, rounds)
+            row = field.run(*pace, flops=flops, traffic=traffic, on_device=on_device)
+        tried = not compiles or _compiles(request.node)
+        record(row | {"extra": extra or {}, "tried_compiling": tried, "took": time.monotonic() - start})
+        # Training is allowed ops that have no backward kernel; the row lists them.
+        assert trained or not field.fallbacks, f"fell back from the kernels: {'; '.join(field.fallbacks)}"
 
     return run
 
 
-def _table_rows(name, timings, others, floor, extra):
-    def shown(timing):
-        return f"{1000 * timing.median:.4g} ±{timing.spread:.0%}"
-
-    ours = timings["fastenc"]
-    notes = ", ".join(f"{key} {value:.4g}" for key, value in extra.items())
-    start = [name, shown(ours), f"{1000 * ours.p99:.4g}", f"{ours.median / floor:.2f}x" if floor else ""]
-    for peer in others:
-        yield [*start, peer, shown(timings[peer]), f"{timings[peer].median / ours.median:.2f}x", notes]
-        start, notes = [""] * 4, ""
-
-
-def _hardware():
-    name = (
-        torch.cuda.get_device_name()
-        if GPU
-        else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
-    )
-    return f"{name}; torch {version('torch')}"
-
-
-def pytest_benchmark_update_machine_info(machine_info):
-    machine_info.pop("node", None)
-    machine_info["fastenc"] = _hardware()
+def pytest_sessionfinish(session):
+    nothing_left = session.config.option.resume and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED
+    if nothing_left or session.exitstatus == pytest.ExitCode.OK:
+        session.exitstatus = _UNFINISHED if _run.unstarted else pytest.ExitCode.OK
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter):
-    if _rows:
-        headers = "workload", "fastenc, ms", "p99", "over floor", "peer", "peer, ms", "speed-up", ""
-        terminalreporter.section(_hardware())
-        terminalreporter.write_line(tabulate(_rows, headers, disable_numparse=True))
+    if _run.measured:
+        terminalreporter.section(tables.machine_name(_run.results.hardware))
+        terminalreporter.write_line(tables.terminal(list(_run.measured.values())))
+        terminalreporter.write_line(f"\nSaved in {_run.results.path}")

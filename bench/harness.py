@@ -1,8 +1,8 @@
-"""Time fastenc beside its peers: outputs checked first, contenders interleaved, ceilings measured in the same run."""
+"""The device, the clock, and the check that contenders compute the same thing."""
 
 import statistics
 import time
-from typing import NamedTuple
+from types import SimpleNamespace
 
 import torch
 
@@ -12,19 +12,21 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 GPU = DEVICE.type == "cuda"
 # A sanity check only; the tests hold the numerical contract.
 AGREEMENT = {"fp32": 5e-3 if GPU else 1e-4, "bf16": 6e-2}
+# Set from the command line before any workload is defined.
+scale = SimpleNamespace(tiny=False)
 
 
-class Timing(NamedTuple):
-    median: float
-    spread: float  # Half the interquartile range, over the median.
-    p99: float
+def sized(gpu, cpu, tiny):
+    return tiny if scale.tiny else gpu if GPU else cpu
 
-    @staticmethod
-    def of(samples):
-        low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
-        return Timing(
-            median, (high - low) / 2 / median, statistics.quantiles(samples, n=100, method="inclusive")[-1]
-        )
+
+def summary(samples):
+    """Seconds. The spread is half the interquartile range over the median; one sample has none."""
+    if len(samples) == 1:
+        return {"median": samples[0], "spread": None, "p99": samples[0], "samples": 1}
+    cuts = statistics.quantiles(samples, n=100, method="inclusive")
+    spread = (cuts[74] - cuts[24]) / 2 / cuts[49]
+    return {"median": cuts[49], "spread": spread, "p99": cuts[98], "samples": len(samples)}
 
 
 def finished(call):
@@ -36,6 +38,7 @@ def finished(call):
             torch.cuda.synchronize()
         return result
 
+    run.__wrapped__ = call
     return run
 
 
@@ -45,24 +48,16 @@ def seconds(call):
     return time.perf_counter() - start
 
 
-def ceilings(precision):
-    """Calls that do a known number of FLOPs, and that move a known number of bytes, as fast as PyTorch can."""
-    side = 8192 if GPU else 2048
-    dtypes = [torch.float32]
-    if precision == "bf16" and (GPU or torch.cpu._is_avx512_bf16_supported()):
-        dtypes = [torch.bfloat16]
-    a, b, product = (torch.randn(side, side, device=DEVICE, dtype=dtypes[0]) for _ in range(3))
-    source, target = (torch.ones(1 << (28 if GPU else 24), device=DEVICE) for _ in range(2))
-    return {
-        "gemm": (lambda: torch.mm(a, b, out=product), 2 * side**3),
-        "copy": (lambda: target.copy_(source), 2 * source.nbytes),
-    }
-
-
 def first_tensor(result):
     return result if isinstance(result, torch.Tensor) else first_tensor(result[0])
 
 
-def check_agreement(ours, peer, precision):
-    error = relative_error(first_tensor(ours), first_tensor(peer))
+def check_agreement(actual, expected, precision):
+    error = relative_error(first_tensor(actual), first_tensor(expected))
     assert error <= AGREEMENT[precision], f"outputs differ by {error:.1e}"
+    return error
+
+
+def complaint(error):
+    """An exception in one line."""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"[:200]

@@ -1,10 +1,15 @@
-"""Peak memory, as PyTorch's allocator sees it."""
+"""Peak memory, and what a training step keeps for its backward pass."""
 
+import re
+import tracemalloc
+from contextlib import contextmanager
 from itertools import accumulate
+from pathlib import Path
 
 import torch
 
 from bench.harness import GPU
+from bench.machine import trim_heap
 
 
 def peak_megabytes(call):
@@ -15,8 +20,41 @@ def peak_megabytes(call):
         call()
         return (torch.cuda.max_memory_allocated() - before) / 1e6
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        call()
+        # fastenc takes large results from NumPy, which the profiler does not see. The two peaks are added.
+        tracemalloc.start()
+        try:
+            call()
+            untracked = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    return (
-        max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))) / 1e6
-    )
+    sizes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return (max(accumulate(sizes, initial=0)) + untracked) / 1e6
+
+
+def resident_megabytes(call):
+    """How far `call` raises the resident set: for runtimes with arenas of their own, on their first call."""
+
+    def kilobytes(field):
+        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    trim_heap()
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+    before = kilobytes("VmRSS")
+    call()
+    return (kilobytes("VmHWM") - before) * 1024 / 1e6
+
+
+@contextmanager
+def saved_for_backward(models):
+    """Yield the size of each storage that autograd keeps, by address, apart from these models' weights."""
+    weights = {weight.untyped_storage().data_ptr() for model in models for weight in model.parameters()}
+    sizes = {}
+
+    def pack(tensor):
+        if (storage := tensor.untyped_storage()).data_ptr() not in weights:
+            sizes[storage.data_ptr()] = storage.nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        yield sizes

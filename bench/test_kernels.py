@@ -1,11 +1,14 @@
 """Each op beside the upstream modules that it stands for. On the CPU, the op is its reference."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fastenc
-from bench.harness import DEVICE, GPU
+from bench.harness import DEVICE, GPU, sized
+from bench.rows import row
 from bench.workloads import Transformer, noise, twins
 from fastenc import ops, transfer
 from fastenc.models.contextual.embedding import embed
@@ -13,7 +16,17 @@ from fastenc.models.contextual.layer import weights_of
 from fastenc.models.contextual.plan import plan_utterances
 from fastenc.precision import compute_dtype
 
-CLIPS, UTTERANCES = (64, 32) if GPU else (4, 2)
+CLIPS, UTTERANCES = sized((64, 32), (4, 2), (1, 1))
+
+
+def _goal(title, goal):
+    """The kernels' targets are for a GPU."""
+    return row(title, goal if GPU else None, headline=GPU)
+
+
+@pytest.fixture
+def race(race):
+    return partial(race, on_device=True)
 
 
 def activations(*shape):
@@ -24,10 +37,33 @@ def activations(*shape):
 @pytest.mark.parametrize(
     ("kind", "args", "channels", "macs"),
     [
-        pytest.param(fastenc.Res2NetBlock, (1024, 1024, 8, 3, 3), 1024, 7 * 3 * 128**2, id="res2net"),
-        pytest.param(fastenc.AttentiveStatisticsPooling, (3072,), 3072, 2 * 128 * 3072, id="attentive_pool"),
-        pytest.param(fastenc.SEBlock, (1024, 128, 1024), 1024, 0, id="excite"),
-        pytest.param(fastenc.TDNNBlock, (80, 1024, 5, 1), 80, 5 * 80 * 1024, id="conv1d"),
+        pytest.param(
+            fastenc.Res2NetBlock,
+            (1024, 1024, 8, 3, 3),
+            1024,
+            7 * 3 * 128**2,
+            id="res2net",
+            marks=_goal("Res2Net chain", "ecapa op"),
+        ),
+        pytest.param(
+            fastenc.AttentiveStatisticsPooling,
+            (3072,),
+            3072,
+            2 * 128 * 3072,
+            id="attentive_pool",
+            marks=_goal("Attentive pooling", "ecapa op"),
+        ),
+        pytest.param(
+            fastenc.SEBlock, (1024, 128, 1024), 1024, 0, id="excite", marks=row("Squeeze-excitation")
+        ),
+        pytest.param(
+            fastenc.TDNNBlock,
+            (80, 1024, 5, 1),
+            80,
+            5 * 80 * 1024,
+            id="conv1d",
+            marks=row("ECAPA's first convolution"),
+        ),
     ],
 )
 def test_ecapa_op(race, kind, args, channels, macs):
@@ -47,6 +83,7 @@ def transformer():
     return ours, theirs, embedding, cut.blocks
 
 
+@_goal("Block attention", "block attention")
 def test_block_attention(race, transformer):
     """The peers first assemble their blocks, by putting each previous context among the keys."""
     spans = transformer[3].spans
@@ -85,7 +122,13 @@ def test_block_attention(race, transformer):
     )
 
 
-@pytest.mark.parametrize("op", ["qkv", "project_norm", "feed_forward", "layer_norm"])
+@pytest.mark.parametrize(
+    "op",
+    [
+        pytest.param(op, marks=row(f"Transformer's {op}"))
+        for op in ("qkv", "project_norm", "feed_forward", "layer_norm")
+    ],
+)
 def test_layer_op(race, transformer, op):
     ours, theirs, _, blocks = transformer
     w, layer = weights_of(ours.encoders[0], 256), theirs.encoders[0]
@@ -112,6 +155,7 @@ def test_layer_op(race, transformer, op):
     race(mine, peer, flops=2 * len(x) * macs, traffic=2 * x.nbytes)
 
 
+@row("Subsampling")
 def test_subsample(race, transformer):
     ours, theirs, plan, _ = transformer
     x = noise(UTTERANCES, 1001, 80)
@@ -121,6 +165,7 @@ def test_subsample(race, transformer):
     )
 
 
+@row("Block assembly")
 def test_assemble(race, transformer):
     """Upstream has no such module, so the peer is a vectorised form of its loops."""
     _, theirs, plan, blocks = transformer

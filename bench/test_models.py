@@ -1,62 +1,68 @@
 """Whole encoders, through their public classes."""
 
-import pytest
+import copy
+
 import torch
 
-import fastenc
-from bench.harness import DEVICE, GPU, check_agreement
-from bench.workloads import Transformer, ecapa_flops, noise, transformer_flops, twins
+from bench.beats_peers import beats_peers
+from bench.harness import GPU, first_tensor, scale
+from bench.rows import each
+from bench.workloads import BEATS, CPU_JOBS, CPU_OTHER_JOBS, GPU_JOBS, GPU_OTHER_JOBS, Conv, shared_twins
+from fastenc.precision import compute_dtype
 
 
-@pytest.mark.parametrize(
-    ("width", "clips", "seconds"), [(1024, 1, 3), (1024, 64 if GPU else 8, 3), (512, 512 if GPU else 4, 1.5)]
-)
-def test_ecapa(race, width, clips, seconds):
-    ours, theirs = twins(fastenc.ECAPA_TDNN, 80, channels=[width] * 4 + [3 * width])
-    x = noise(clips, int(100 * seconds) + 1, 80)
-    race(lambda: ours(x), lambda: theirs(x), flops=ecapa_flops(clips * x.shape[1], width))
+def least_traffic(job, model, x):
+    """The input and the weights read once. Only ConvEncoder's output is large enough to matter."""
+    itemsize, encoder = compute_dtype(x).itemsize, job.encoder
+    outputs = job.flops // (2 * encoder.kernel_size) if isinstance(encoder, Conv) else 0
+    return x.nbytes + itemsize * (outputs + sum(weight.numel() for weight in model.parameters()))
 
 
-@pytest.mark.parametrize(
-    ("width", "clips", "seconds"), [(256, 1, 10), (256, 32 if GPU else 4, 10), (512, 32 if GPU else 1, 5)]
-)
-def test_transformer(race, width, clips, seconds):
-    ours, theirs = twins(Transformer, 80, width, width // 64, num_blocks=12)
-    x, lengths = noise(clips, 100 * seconds + 1, 80), torch.full((clips,), 100 * seconds + 1, device=DEVICE)
-    frames = 25 * seconds - 1
-    flops = clips * transformer_flops(frames, -(-(frames - 24) // 16), width)
-    race(lambda: ours(x, lengths), lambda: theirs(x, lengths), flops=flops)
+def quadratic_obstacle(job):
+    """Upstream's BEATs holds several heads × tokens × tokens arrays at once."""
+    if job.encoder != BEATS or scale.tiny:
+        return None
+    needed = 6 * 4 * 12 * job.clips * BEATS.tokens(max(job.sizes)) ** 2
+    room = 0.6 * torch.cuda.get_device_properties(0).total_memory if GPU else 8e9
+    return f"its attention would take an estimated {needed / 1e9:.0f} GB" if needed > room else None
 
 
-@pytest.mark.parametrize("kind", [fastenc.ECAPA_TDNN, Transformer], ids=["ecapa", "transformer"])
-def test_ragged(race, precision, kind):
-    """Clips of 1 to 20 s. Upstream computes on the padding; `unpadded` is fastenc on as many frames, cut evenly."""
-    ecapa = kind is fastenc.ECAPA_TDNN
-    ours, theirs = twins(kind, 80, **{"channels": [1024] * 4 + [3072]} if ecapa else {"num_blocks": 12})
-    counts = torch.linspace(100, 2000, 32 if GPU else 3, device=DEVICE).long()
-    x, even = noise(len(counts), 2000, 80), noise(len(counts), int(counts.float().mean()), 80)
-    lengths, full = (
-        counts / 2000 if ecapa else counts,
-        None if ecapa else torch.full_like(counts, even.shape[1]),
-    )
-    # Only the longest clip has no padding for upstream to read.
-    check_agreement(
-        *((model(x, lengths) if ecapa else model(x, lengths)[0])[-1] for model in (ours, theirs)), precision
-    )
+def run(race, job, precision):
+    (ours, theirs), encoder, sizes = shared_twins(job.encoder), job.encoder, job.sizes
+    x, lengths = encoder.inputs(sizes)
+    needs = {"flops": job.flops, "traffic": least_traffic(job, ours, x)}
+    if reason := quadratic_obstacle(job):
+
+        def alone():
+            assert first_tensor(ours(x, lengths)).isfinite().all()
+
+        peers = dict.fromkeys(beats_peers(x, lengths), reason)
+        race(alone, reason, peers=peers, compare=False, compiles=False, rounds=None if GPU else 1, **needs)
+        return
+    controls = {}
+    if job.ragged:
+        even = encoder.inputs([sum(sizes) // len(sizes)] * len(sizes))
+        controls["unpadded"] = lambda: ours(*even)
+    if GPU and precision == "bf16":
+        halved = copy.deepcopy(ours).bfloat16()
+        controls["bf16 weights"] = lambda: halved(x, lengths)
     race(
         lambda: ours(x, lengths),
         lambda: theirs(x, lengths),
-        peers={"unpadded": lambda: ours(even, full)},
-        compare=False,
+        peers=beats_peers(x, lengths) if encoder == BEATS else {},
+        controls=controls,
+        # Only the longest clip has no padding for the peers to read.
+        compare=(lambda output: output[-1]) if job.ragged else True,
+        export=lambda: encoder.graph(theirs, x, lengths),
+        **needs,
     )
 
 
-@pytest.mark.parametrize(
-    ("sizes", "clips", "samples"),
-    [((256, 20, 10), 64 if GPU else 8, 64000), ((512, 16, 8), 8, 32000), ((64, 2, 1), 1, 16000)],
-    ids=str,
-)
-def test_conv_encoder(race, sizes, clips, samples):
-    ours, theirs = twins(fastenc.ConvEncoder, *sizes)
-    x, lengths = noise(clips, samples), torch.full((clips,), samples)
-    race(lambda: ours(x, lengths), lambda: theirs(x, lengths), traffic=ours(x, lengths)[0].nbytes + x.nbytes)
+@each(GPU_JOBS if GPU else CPU_JOBS)
+def test_model(race, job, precision):
+    run(race, job, precision)
+
+
+@each(GPU_OTHER_JOBS if GPU else CPU_OTHER_JOBS)
+def test_untuned(race, job, precision):
+    run(race, job, precision)

@@ -1,32 +1,40 @@
 """Framing, one stream's latency, and a pool's throughput. A hop is 64 feature frames: 640 ms of audio."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 
 import fastenc
-from bench.harness import DEVICE, GPU, check_agreement
-from bench.workloads import Transformer, noise, transformer_flops, twins
+from bench.harness import DEVICE, GPU, sized
+from bench.peers import Graph
+from bench.rows import row
+from bench.workloads import CONTEXTUAL, HOP, OPENING, Contextual, noise, shared_twins
 from fastenc.ops.framing import FrameStore
 from fastenc.precision import compute_dtype
+
+_FRAMINGS = {"samples": (32, 10, 1, 160), "windows": (7, 4, 80, 4), "blocks": (41, 16, 256, 16)}
 
 
 @pytest.mark.parametrize(
     ("size", "hop", "width", "rows"),
     [
-        pytest.param(32, 10, 1, 160, id="samples"),
-        pytest.param(7, 4, 80, 4, id="windows"),
-        pytest.param(41, 16, 256, 16, id="blocks"),
+        pytest.param(
+            *shape, id=name, marks=row(f"Framing 1,024 streams of {name}", "framing" if GPU else None)
+        )
+        for name, shape in _FRAMINGS.items()
     ],
 )
 def test_framing_1024_streams(race, size, hop, width, rows):
     """The peers keep their streams in lockstep, which the store does not need."""
-    x = noise(1024, rows, width)
+    streams = sized(1024, 1024, 4)
+    x = noise(streams, rows, width)
     x = x.to(compute_dtype(x))
-    store = FrameStore(1024, size, hop, width, dtype=x.dtype, device=DEVICE)
-    slots, lengths, held = np.arange(1024), np.full(1024, rows), size - hop
-    store.push(slots, x.new_zeros(1024 * held, width), np.full(1024, held))
-    each, together = list(x.new_zeros(1024, held, width)), [x.new_zeros(1024, held, width)]
+    store = FrameStore(streams, size, hop, width, dtype=x.dtype, device=DEVICE)
+    slots, lengths, held = np.arange(streams), np.full(streams, rows), size - hop
+    store.push(slots, x.new_zeros(streams * held, width), np.full(streams, held))
+    each, together = list(x.new_zeros(streams, held, width)), [x.new_zeros(streams, held, width)]
 
     def loop():
         frames = []
@@ -49,55 +57,97 @@ def test_framing_1024_streams(race, size, hop, width, rows):
     )
 
 
-def one_stream(model, warm_up, hop):
+def feed(model, chunk, state):
+    frames, _, state = model(chunk, torch.tensor([chunk.shape[1]]), state, is_final=False, infer_mode=True)
+    return frames[0], state
+
+
+def one_stream(model, opening, hop):
     """A call that feeds the stream its next hop."""
-    state = [None]
+    state = feed(model, opening, None)[1]
 
-    def feed(chunk=hop):
-        frames, _, state[0] = model(
-            chunk, torch.tensor([chunk.shape[1]]), state[0], is_final=False, infer_mode=True
-        )
-        return frames[0]
+    def call():
+        nonlocal state
+        frames, state = feed(model, hop, state)
+        return frames
 
-    feed(warm_up)
-    return feed
+    return call
 
 
-def test_one_stream(race):
-    ours, theirs = twins(Transformer, 80, num_blocks=12)
-    inputs = noise(1, 172, 80), noise(1, 64, 80)
-    # Upstream slows down after 200 s, which 200 hops stay short of.
+def frozen_hop(model, opening, hop, repeats):
+    """Upstream's second hop as a function of tensors. Its state also has integers, which no graph can carry."""
+    state = feed(model, opening, None)[1]
+    names = [name for name, value in state.items() if torch.is_tensor(value) and value.is_floating_point()]
+
+    def function(chunk, *tensors):
+        frames, after = feed(model, chunk, state | dict(zip(names, tensors, strict=True)))
+        return frames, *(after[name] for name in names)
+
+    inputs = hop, *(state[name].float() for name in names)
+    return Graph(model, function, inputs, repeats, "one hop is replayed, with its positions as constants")
+
+
+def run(race, ours, encoder, opening, hop, rounds):
+    """Every peer steps its streams one by one."""
+    theirs, streams = shared_twins(encoder)[1], len(hop)
+    calls = [one_stream(theirs, *inputs) for inputs in zip(opening[:, None], hop[:, None], strict=True)]
+
+    def graph():
+        return frozen_hop(theirs, opening[:1], hop[:1], streams)
+
+    def compiled(compile_):
+        frozen = graph()
+        function = compile_(frozen.function)
+        return lambda: [function(*frozen.inputs) for _ in range(streams)][-1]
+
+    weights = sum(weight.numel() for weight in theirs.parameters()) * compute_dtype(hop).itemsize
     race(
-        one_stream(ours, *inputs),
-        one_stream(theirs, *inputs),
-        flops=transformer_flops(16, 1),
-        compiles=False,
-        rounds=200,
+        ours,
+        lambda: [call() for call in calls],
+        flops=streams * encoder.block_flops(16, 1),
+        traffic=weights,
+        compiles=compiled,
+        export=graph,
+        rounds=rounds,
     )
 
 
-@pytest.mark.parametrize("streams", [1, 32, 1024])
-def test_pool(race, precision, streams):
-    """Host time included, from features on the device. Upstream steps its streams one by one."""
-    ours, theirs = twins(Transformer, 80, num_blocks=12)
-    if streams > 32 and precision == "bf16" and not (GPU or torch.cpu._is_avx512_bf16_supported()):
-        pytest.skip("upstream's emulated bf16 would take minutes a round")
-    warm_up, hop = noise(streams, 172, 80), noise(streams, 64, 80)
-    pool = fastenc.StreamPool(ours.to(compute_dtype(hop)), capacity=streams)
+def _hops(precision):
+    """Upstream slows down after 200 s, which these stay short of."""
+    return 200 if GPU else 60 if precision == "fp32" else 20
+
+
+@row("One stream, one hop", "one stream" if GPU else "encoder", headline=True, emulated=True)
+def test_one_stream(race, precision):
+    inputs = noise(1, OPENING, 80), noise(1, HOP, 80)
+    run(race, one_stream(shared_twins(CONTEXTUAL)[0], *inputs), CONTEXTUAL, *inputs, _hops(precision))
+
+
+def _pool(encoder, streams, goal=None):
+    mark = row(f"StreamPool of {streams:,}, {encoder}, one hop", goal, slow=streams > 32 or not goal)
+    return pytest.param(encoder, streams, id=f"{encoder.width}-{encoder.heads}-{streams}", marks=mark)
+
+
+@pytest.mark.parametrize(
+    ("encoder", "streams"),
+    [
+        _pool(CONTEXTUAL, 1, "one stream" if GPU else None),
+        _pool(CONTEXTUAL, 32, None if GPU else "pool"),
+        _pool(CONTEXTUAL, 1024, "pool") if GPU else _pool(CONTEXTUAL, 100),
+        _pool(Contextual(512, 8), 512 if GPU else 8),
+    ],
+)
+def test_pool(race, precision, encoder, streams):
+    """Host time included, from features on the device."""
+    streams = sized(streams, streams, min(streams, 2))
+    opening, hop = noise(streams, OPENING, 80), noise(streams, HOP, 80)
+    model = copy.deepcopy(shared_twins(encoder)[0]).to(compute_dtype(hop))
+    pool = fastenc.StreamPool(model, capacity=streams)
     handles = [pool.open() for _ in range(streams)]
 
     def step(features=hop):
         pool.push_many(handles, features)
         return pool.step()[handles[0]]
 
-    step(warm_up)
-    feeds = [one_stream(theirs, *inputs) for inputs in zip(warm_up[:, None], hop[:, None], strict=True)]
-    check_agreement(step(), feeds[0](), precision)
-    flops = streams * transformer_flops(16, 1)
-    race(
-        step,
-        lambda: [feed() for feed in feeds],
-        flops=flops,
-        compiles=False,
-        rounds={1: 200, 1024: None if GPU else 2}.get(streams),
-    )
+    step(opening)
+    run(race, step, encoder, opening, hop, _hops(precision) if streams == 1 else 3 if streams > 32 else None)

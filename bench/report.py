@@ -1,0 +1,39 @@
+"""`python -m bench.report` writes the docs' tables and charts from bench/results and bench/counts.json."""
+
+import json
+import re
+
+from bench import tables
+from bench.chart import chart
+from bench.provenance import ROOT
+
+
+def generated(root=ROOT):
+    """What each generated file should hold, by path."""
+    files, pages, measured = {}, [], set()
+    for path in sorted((root / "bench/results").glob("*.json")):
+        content = json.loads(path.read_bytes())
+        measured.add(bool(content["hardware"]["gpu"]))
+        pages.append(tables.page(content, path.stem))
+        files[root / f"docs/benchmarks-{path.stem}.svg"] = chart(content)
+    pages += [tables.unmeasured(gpu) for gpu in (False, True) if gpu not in measured]
+    counts = tables.counts(json.loads((root / "bench/counts.json").read_bytes()))
+    page = root / "docs/benchmarks.md"
+    text = page.read_text("utf-8")
+    for name, body in ("results", "\n\n".join(pages)), ("counts", counts):
+        head, _, tail = re.split(rf"(?s)(?<=<!-- generated: {name} -->)(.*?)(?=<!-- end -->)", text)
+        text = f"{head}\n\n{body}\n\n{tail}"
+    return files | {page: text}
+
+
+def main(root=ROOT):
+    files = generated(root)
+    for stale in set(root.glob("docs/benchmarks-*.svg")) - set(files):
+        stale.unlink()
+    for path, text in files.items():
+        path.write_text(text, "utf-8")
+        print(path.relative_to(root))
+
+
+if __name__ == "__main__":
+    main()

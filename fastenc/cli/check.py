@@ -44,11 +44,11 @@ class Result(NamedTuple):
         return self.error <= self.limit and (self.upstream_error or 0) <= slack * self.limit
 
 
-def _worst(actual: list[Tensor], expected: list[Tensor]) -> float:
+def worst(actual: list[Tensor], expected: list[Tensor]) -> float:
     return max(relative_error(*pair) for pair in zip(actual, expected, strict=True))
 
 
-def _medians(calls: list[Callable[[], object]], device: torch.device) -> list[float]:
+def medians(calls: list[Callable[[], object]], device: torch.device) -> list[float]:
     """Interleaved, so that a drifting machine favours no one."""
     times: list[list[float]] = [[] for _ in calls]
     while len(times[0]) < _ROUNDS and sum(map(sum, times)) < _SECONDS:
@@ -87,7 +87,7 @@ def check(subject: Subject, mode: Mode, waveforms: list[Tensor]) -> Result:
     with torch.autocast(device.type, mode.dtype, enabled=mode.dtype != torch.float32):
         expected = None if theirs is None else alone(theirs)
         strict = mode.dtype == torch.float32
-        limit = MODEL_TOLERANCE if strict else 2 * _worst(expected or alone(ours), exact)
+        limit = MODEL_TOLERANCE if strict else 2 * worst(expected or alone(ours), exact)
         actual: list[Tensor] = []
         if mode.interpreted:
             from fastenc.testing.interpreter import interpreting  # Needs Triton.
@@ -106,8 +106,8 @@ def check(subject: Subject, mode: Mode, waveforms: list[Tensor]) -> Result:
                 calls.append(fastenc.options(backend="reference")(lambda: subject.baseline(twin, clips)))
             if device.type == "cuda":
                 calls[-1]()  # cuDNN chooses its algorithms at a first call.
-            times[: len(calls)] = _medians([*calls], device)
+            times[: len(calls)] = medians([*calls], device)
     path = " + ".join(sorted({step.path for step in steps})) + " (interpreted)" * mode.interpreted
     return Result(
-        path, _worst(actual, exact), limit, None if expected is None else _worst(actual, expected), *times
+        path, worst(actual, exact), limit, None if expected is None else worst(actual, expected), *times
     )

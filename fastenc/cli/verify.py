@@ -11,9 +11,11 @@ from tabulate import tabulate
 from torch import Tensor
 
 from fastenc.cli.check import Mode, Result, check
+from fastenc.cli.checkpoint import check_checkpoint
 from fastenc.cli.subjects import SUBJECTS
 from fastenc.errors import InputError
 from fastenc.kernels.runtime import Target, probe
+from fastenc.pretrained import Encoder, load
 from fastenc.pretrained.audio import read_audio
 from fastenc.pretrained.fbank import SAMPLE_RATE
 from fastenc.testing.contract import tf32
@@ -37,26 +39,28 @@ _HEADERS = (
 )
 
 
-def _read(paths: list[Path]) -> tuple[list[Tensor], float]:
+def _read(paths: list[Path], rate: int) -> tuple[list[Tensor], float]:
     if len(paths) > MAX_FILES:
         raise InputError(f"got {len(paths)} files; expected at most {MAX_FILES}")
     seconds, clips = min(FILE_SECONDS, TOTAL_SECONDS / len(paths)), []
     for path in paths:
-        clips.append(read_audio(path, SAMPLE_RATE, seconds))
-        if len(clips[-1]) < MIN_SECONDS * SAMPLE_RATE:
+        clips.append(read_audio(path, rate, seconds))
+        if len(clips[-1]) < MIN_SECONDS * rate:
             raise InputError(
-                f"{path}: is {len(clips[-1]) / SAMPLE_RATE:.3f} s long; expected at least {MIN_SECONDS} s"
+                f"{path}: is {len(clips[-1]) / rate:.3f} s long; expected at least {MIN_SECONDS} s"
             )
     return clips, seconds
 
 
-def _modes() -> tuple[list[Mode], str]:
+def _modes(interpret: bool) -> tuple[list[Mode], str]:
     cpu = torch.device("cpu")
     gpu = probe(torch.device("cuda")) if torch.cuda.is_available() else "none was found"
     if isinstance(gpu, Target):
         modes = [Mode(torch.device("cuda"), dtype) for dtype in (torch.float32, torch.bfloat16)]
         return modes, f"{torch.cuda.get_device_name()}: the Triton kernels run at full size."
     start = f"No GPU ({gpu}): the CPU path runs at full size on {torch.get_num_threads()} threads"
+    if not interpret:
+        return [Mode(cpu, torch.float32)], f"{start}."
     if find_spec("triton") is None:
         return [
             Mode(cpu, torch.float32)
@@ -84,26 +88,39 @@ def _cells(mode: Mode, result: Result) -> list[str]:
     ]
 
 
-def run(paths: list[Path]) -> int:
-    clips, seconds = _read(paths or [Path(str(files("fastenc.cli") / "speech.flac"))])
+def _seeded(modes: list[Mode], clips: list[Tensor]) -> list[tuple[str, Mode, Result]]:
     longest = sorted(clips, key=len, reverse=True)
     excerpts = [longest[-i][: round(limit * SAMPLE_RATE)] for i, limit in enumerate(_INTERPRETED_SECONDS)]
-    modes, hardware = _modes()
+    return [
+        (subject.name, mode, check(subject, mode, excerpts if mode.interpreted else clips))
+        for mode in modes
+        for subject in SUBJECTS
+    ]
+
+
+def _trained(encoder: Encoder, modes: list[Mode], clips: list[Tensor]) -> list[tuple[str, Mode, Result]]:
+    if len(clips) == 1:  # A batch of unequal lengths is part of the check.
+        clips = [*clips, clips[0][: max(len(clips[0]) // 2, round(MIN_SECONDS * encoder.sample_rate))]]
+    return [(name, mode, result) for mode in modes for name, result in check_checkpoint(encoder, mode, clips)]
+
+
+def run(paths: list[Path], model: str | None = None, sample_rate: int | None = None) -> int:
+    if model is None and sample_rate is not None:
+        raise InputError("--sample-rate is given; expected --model with it")
+    encoder = None if model is None else load(model, "cpu", sample_rate=sample_rate)
+    rate = SAMPLE_RATE if encoder is None else encoder.sample_rate
+    clips, seconds = _read(paths or [Path(str(files("fastenc.cli") / "speech.flac"))], rate)
+    modes, hardware = _modes(interpret=encoder is None)
     source = (
         f"{len(paths)} file{'s' * (len(paths) > 1)}, up to {seconds:.1f} s of each"
         if paths
         else "bundled speech"
     )
-    print(
-        f"torch {version('torch')}; {sum(map(len, clips)) / SAMPLE_RATE:.1f} s of audio ({source}); seeded weights"
-    )
+    weights = "seeded weights" if model is None else f"the weights of {model}, at {rate} Hz"
+    print(f"torch {version('torch')}; {sum(map(len, clips)) / rate:.1f} s of audio ({source}); {weights}")
     print(hardware, end="\n\n", flush=True)
     with torch.no_grad(), tf32(convolutions=False, matmuls=False):
-        results = [
-            (subject.name, mode, check(subject, mode, excerpts if mode.interpreted else clips))
-            for mode in modes
-            for subject in SUBJECTS
-        ]
+        results = _seeded(modes, clips) if encoder is None else _trained(encoder, modes, clips)
     print(
         tabulate(
             [[name, *_cells(mode, result)] for name, mode, result in results], _HEADERS, disable_numparse=True
@@ -124,7 +141,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "audio", nargs="*", type=Path, metavar="AUDIO", help="audio files (default: bundled speech)"
     )
+    parser.add_argument(
+        "--model", metavar="SOURCE", help="check this trained model, as fastenc.load opens it"
+    )
+    parser.add_argument(
+        "--sample-rate", type=int, metavar="HZ", help="the rate that a ConvEncoder was trained at"
+    )
 
 
 def main(given: Namespace) -> int:
-    return run(given.audio)
+    return run(given.audio, given.model, given.sample_rate)

@@ -1,29 +1,119 @@
-"""Reading audio files."""
+"""From audio files and arrays to mono fp32 samples at a model's rate."""
 
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from numbers import Integral
 from pathlib import Path
 
+import numpy as np
 import soundfile
 import soxr
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fastenc.errors import InputError
 
+Waveform = Tensor | NDArray[np.floating] | NDArray[np.integer]
+MAX_RATE, MAX_CHANNELS = 768_000, 64
+_BLOCK = (
+    1 << 22
+)  # Values decoded at once, so that memory follows the result and not the file's rate or channels.
+_FULL_SCALE = {torch.int16: 2.0**15, torch.int32: 2.0**31}
 
-def read_audio(path: Path | str, sample_rate: int, seconds: float) -> Tensor:
-    """Up to the first `seconds` of a file, as mono fp32 at `sample_rate`."""
+
+@contextmanager
+def opened(path: Path | str) -> Iterator[soundfile.SoundFile]:
     try:
-        with open(path, "rb") as stream, soundfile.SoundFile(stream.fileno(), closefd=False) as file:
-            rate = file.samplerate
-            samples = file.read(round(seconds * rate), dtype="float32", always_2d=True).mean(1)
+        # Opening a named pipe would otherwise wait for a writer.
+        with open(path, "rb", 0, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as stream:
+            status = os.fstat(stream.fileno())
+            if not stat.S_ISREG(status.st_mode):
+                raise InputError(f"{path}: is not a regular file")
+            # libsndfile closes a descriptor that it cannot read even when told not to, so it gets its own.
+            with soundfile.SoundFile(os.dup(stream.fileno())) as file:
+                yield file
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     except soundfile.LibsndfileError as error:
-        cause = error.error_string if Path(path).stat().st_size else "the file is empty"
+        cause = error.error_string if status.st_size else "the file is empty"
         raise InputError(f"{path}: not readable as audio: {cause}") from error
-    if not len(samples):
+
+
+def duration(path: Path | str) -> float:
+    """A file's length in seconds, from its header."""
+    with opened(path) as file:
+        return file.frames / file.samplerate
+
+
+def read_audio(path: Path | str, sample_rate: int, seconds: float) -> Tensor:
+    """Up to the first `seconds` of a file, as mono fp32 at `sample_rate`."""
+    with opened(path) as file:
+        left, parts = round(min(seconds * file.samplerate, file.frames)), []
+        resampler = Resampler(file.samplerate, sample_rate)
+        while left and len(block := file.read(min(left, _BLOCK // file.channels), "float32")):
+            parts.append(resampler.push(_mixed(block)))
+            left -= len(block)
+    if not parts:
         raise InputError(f"{path}: holds no samples")
-    waveform = torch.from_numpy(soxr.resample(samples, rate, sample_rate) if rate != sample_rate else samples)
-    if not waveform.isfinite().all():
+    if len(rest := resampler.push(np.empty(0, np.float32), final=True)):
+        parts.append(rest)
+    samples = parts[0] if len(parts) == 1 else np.concatenate(parts)
+    if not np.isfinite(samples).all():
         raise InputError(f"{path}: holds samples that are NaN or infinite")
-    return waveform
+    return torch.from_numpy(samples)
+
+
+def _mixed(block: NDArray[np.float32]) -> NDArray[np.float32]:
+    # `block.mean(1)` is ten times slower, as NumPy starts a loop for each row.
+    return block if block.ndim == 1 else np.einsum("tc->t", block) / np.float32(block.shape[1])
+
+
+class Resampler:
+    """Changes the rate of one signal. The result does not depend on how the signal is cut."""
+
+    def __init__(self, source: int, target: int) -> None:
+        self._stream = None if source == target else soxr.ResampleStream(source, target, 1)
+
+    def push(self, samples: NDArray[np.float32], final: bool = False) -> NDArray[np.float32]:
+        if self._stream is None:
+            return samples
+        return self._stream.resample_chunk(np.ascontiguousarray(samples), last=final)
+
+
+def resampled(samples: Tensor, source: int, target: int) -> Tensor:
+    if source == target:
+        return samples
+    return torch.from_numpy(Resampler(source, target).push(samples.cpu().numpy(), final=True))
+
+
+def check_rate(name: str, rate: object) -> int:
+    if isinstance(rate, bool) or not isinstance(rate, Integral) or not 0 < int(rate) <= MAX_RATE:
+        raise InputError(f"{name} is {rate!r}; expected a whole number of hertz, from 1 to {MAX_RATE}")
+    return int(rate)
+
+
+def mono(name: str, waveform: Waveform) -> Tensor:
+    """A caller's samples as (samples,) fp32, which may share their memory."""
+    if isinstance(waveform, np.ndarray) and waveform.dtype.kind in "fiu":
+        waveform = torch.from_numpy(np.require(waveform, waveform.dtype.newbyteorder("="), "CW"))
+    if not isinstance(waveform, Tensor):
+        raise InputError(f"{name} is a {type(waveform).__name__}; expected a tensor or an array of samples")
+    if not (waveform.dim() == 1 or (waveform.dim() == 2 and min(waveform.shape) <= MAX_CHANNELS)):
+        raise InputError(
+            f"{name} has shape {tuple(waveform.shape)}; expected (samples,), "
+            f"or a second axis of up to {MAX_CHANNELS} channels"
+        )
+    if not waveform.is_floating_point() and waveform.dtype not in _FULL_SCALE:
+        raise InputError(f"{name} has dtype {waveform.dtype}; expected floating point, int16 or int32")
+    samples = waveform.detach().float()
+    if waveform.dtype in _FULL_SCALE:
+        samples = samples / _FULL_SCALE[waveform.dtype]
+    if samples.dim() == 2:  # torchaudio puts the channels first, and soundfile last.
+        samples = samples.mean(int(samples.shape[1] < len(samples))) if samples.numel() else samples.flatten()
+    # On a device this check would wait for all queued work, once for each clip.
+    if samples.is_cpu and not np.isfinite(samples.numpy()).all():
+        raise InputError(f"{name} has samples that are NaN or infinite; expected finite ones")
+    return samples

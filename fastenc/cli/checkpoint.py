@@ -1,0 +1,108 @@
+"""The rows of `fastenc verify --model`: a user's own checkpoint, from waveforms to results."""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fastenc
+from fastenc.cli.check import Mode, Result, medians, worst
+from fastenc.errors import InputError
+from fastenc.pretrained import Encoder
+from fastenc.pretrained.beats import Tagger
+from fastenc.pretrained.espnet import Recogniser
+from fastenc.pretrained.speechbrain import Speaker, with_activation
+from fastenc.testing.contract import MODEL_TOLERANCE
+from fastenc.testing.originals import original
+
+Call = Callable[[list[Tensor]], list[Tensor]]
+_PACKET = 0.32  # Seconds.
+
+
+def _their_front_end(encoder: Encoder) -> Callable[[Tensor], Tensor]:
+    """The host's features for (1, samples). The normalisation after them is fastenc's."""
+    if isinstance(encoder, Speaker):
+        return import_module("speechbrain.lobes.features").Fbank(**encoder.recipe["compute_features"])
+    front = import_module("espnet2.asr.frontend.default").DefaultFrontend(**encoder.recipe["frontend"])
+    front.logmel.melmat = encoder.front.filters.cpu()
+    return lambda x: front.eval()(x, torch.tensor([x.shape[1]]))[0]
+
+
+def _upstream(encoder: Encoder, device: torch.device) -> Call | None:
+    """The host's classes, built from the settings that `load` read, on each clip alone."""
+    ours, settings = encoder.model, dict[str, Any](encoder.recipe.get("encoder", {}))
+    if isinstance(encoder, Speaker):
+        settings = with_activation(encoder.recipe["embedding_model"])
+    elif isinstance(encoder, Tagger):
+        statistics = {name: getattr(ours, name) for name in ("fbank_mean", "fbank_std")}
+        settings = {"input_size": 1, "beats_config": settings | {"use_flash_attn": False}, **statistics}
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            theirs = original(type(ours))(**settings)
+            front = encoder.front and _their_front_end(encoder)
+    except ImportError:
+        return None
+    theirs.load_state_dict(theirs.state_dict() | ours.state_dict())  # ESPnet's BEATs has two constants more.
+    theirs.to(device).eval()
+
+    def one(clip: Tensor) -> Tensor:
+        x = (clip if encoder.level is None else encoder.level(clip))[None]
+        if front:
+            x = front(x)
+            x = encoder.front.normalise(x, torch.tensor([x.shape[1]]))
+        x = x.to(device)
+        if isinstance(encoder, Speaker):
+            return theirs(x)[0, 0]
+        return theirs(x, torch.tensor([x.shape[1]], device=device))[0][0]
+
+    return lambda clips: [one(clip) for clip in clips]
+
+
+def _pooled(encoder: Encoder, capacity: int) -> Call:
+    pool, size = encoder.pool(capacity), round(_PACKET * encoder.sample_rate)
+
+    def call(clips: list[Tensor]) -> list[Tensor]:
+        outputs: dict[fastenc.Stream, list[Tensor]] = {pool.open(encoder.sample_rate): [] for _ in clips}
+        for start in range(0, max(map(len, clips)), size):
+            for stream, clip in zip(outputs, clips, strict=True):
+                if start < len(clip):
+                    pool.push(stream, clip[start : start + size], final=start + size >= len(clip))
+            for stream, frames in pool.step().items():
+                outputs[stream].append(frames)
+        return [torch.cat(parts) for parts in outputs.values()]
+
+    return call
+
+
+def _alone(encoder: Encoder, clips: list[Tensor]) -> list[Tensor]:
+    with fastenc.options(backend="reference"):
+        return [encoder.encode([clip], encoder.sample_rate)[0] for clip in clips]
+
+
+def check_checkpoint(loaded: Encoder, mode: Mode, clips: list[Tensor]) -> Iterator[tuple[str, Result]]:
+    """`loaded` is on the CPU in fp32. The clips go through together, and each must equal its result alone."""
+    exact = _alone(copy.deepcopy(loaded).place(mode.device, torch.float64), clips)
+    encoder, theirs = copy.deepcopy(loaded).place(mode.device, mode.dtype), _upstream(loaded, mode.device)
+    strict, name = mode.dtype == torch.float32, type(loaded.model).__name__
+    if theirs is not None:
+        theirs = torch.autocast(mode.device.type, mode.dtype, enabled=not strict)(theirs)
+    expected = None if theirs is None else theirs(clips)
+    limit = MODEL_TOLERANCE if strict else 2 * worst(expected or _alone(encoder, clips), exact)
+    calls: dict[str, Call] = {name: lambda clips: encoder.encode(clips, encoder.sample_rate)}
+    if isinstance(encoder, Recogniser):
+        with suppress(InputError):  # Not every recogniser can stream.
+            calls[f"{name}, pooled"] = _pooled(encoder, len(clips))
+    for label, call in calls.items():
+        actual: list[Tensor] = []
+        steps = fastenc.explain(lambda: actual.extend(call(clips)))  # noqa: B023
+        timed = [partial(call, clips), *([partial(theirs, clips)] if theirs and label == name else [])]
+        ours, baseline = [*medians([*timed], mode.device), None][:2]
+        path = " + ".join(sorted({step.path for step in steps}))
+        against = None if expected is None else worst(actual, expected)
+        yield label, Result(path, worst(actual, exact), limit, against, ours, baseline)

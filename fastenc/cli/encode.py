@@ -1,0 +1,165 @@
+"""`fastenc encode`: write a result for each audio file."""
+
+import os
+import sys
+import time
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from datetime import timedelta
+
+import torch
+from torch import distributed
+from tqdm import tqdm
+
+from fastenc.cli.inputs import Inputs
+from fastenc.cli.pipeline import Outcome, Pipeline
+from fastenc.cli.results import Results
+from fastenc.errors import InputError
+from fastenc.models.checks import check_at_least
+from fastenc.pretrained import Encoder, load
+from fastenc.pretrained.encoder import MAX_SECONDS, Output, workers
+
+
+class Progress:
+    """The bar, and the totals. Failures are printed as they come, and only counted."""
+
+    def __init__(self, clips: int, rank: int, ranks: int) -> None:
+        self.encoded = self.present = self.failed = 0
+        self.seconds, self._start = 0.0, time.perf_counter()
+        self._bar = tqdm(
+            total=clips,
+            unit="clip",
+            desc=f"rank 0 of {ranks}" if ranks > 1 else None,
+            disable=rank > 0,
+            mininterval=0.2 if sys.stderr.isatty() else 30,
+        )
+
+    def add(self, outcome: Outcome) -> None:
+        self.encoded, self.present = self.encoded + outcome.encoded, self.present + outcome.present
+        self.seconds, self.failed = self.seconds + outcome.seconds, self.failed + len(outcome.failures)
+        for message in outcome.failures:
+            # A file's name may hold line breaks or a terminal's control codes.
+            shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in message)
+            self._bar.write(f"fastenc: {shown}", sys.stderr)
+        self._bar.set_postfix_str(self._speed(), refresh=False)
+        self._bar.update(outcome.encoded + outcome.present + len(outcome.failures))
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def gather(self) -> None:
+        """Wait for the other ranks, and take in their totals."""
+        mine = [self.encoded, self.present, self.failed, self.seconds]
+        distributed.all_reduce(totals := torch.tensor(mine, dtype=torch.float64))
+        self.encoded, self.present, self.failed = map(int, totals[:3])
+        self.seconds = float(totals[3])
+
+    def _speed(self) -> str:
+        return f"{self.seconds / 3600 / (time.perf_counter() - self._start):.3g} audio h/s"
+
+    def __str__(self) -> str:
+        return (
+            f"{self.encoded} encoded ({self.seconds / 3600:.3g} h, {self._speed()}), "
+            f"{self.present} already done, {self.failed} failed"
+        )
+
+
+def encode_files(
+    encoder: Encoder,
+    inputs: Sequence[str],
+    results: Results,
+    output: Output = "embeddings",
+    threads: int | None = None,
+    rank: int = 0,
+    ranks: int = 1,
+) -> Progress:
+    with closing(Inputs(inputs, rank, ranks)) as clips:
+        if not clips.found:
+            raise InputError(f"found no clip in {', '.join(inputs)}; expected audio files or a wav.scp")
+        with closing(Progress(len(clips), rank, ranks)) as progress:
+            Pipeline(encoder, output, results, threads or workers(), progress.add).run(clips)
+    return progress
+
+
+@contextmanager
+def _ranks() -> Iterator[tuple[int, int]]:
+    """This process's rank, and how many there are."""
+    if not (distributed.is_available() and distributed.is_torchelastic_launched()):
+        yield 0, 1
+        return
+    # The group only meets at the end: torchrun would kill the others if one rank left early with a failure.
+    distributed.init_process_group("gloo", timeout=timedelta(days=7))
+    try:
+        yield distributed.get_rank(), distributed.get_world_size()
+    finally:
+        distributed.destroy_process_group()
+
+
+def _device(given: str | None, ranks: int) -> str | None:
+    if ranks > 1 and given in (None, "cuda") and torch.cuda.is_available():
+        index = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
+        torch.cuda.set_device(index)
+        return f"cuda:{index}"
+    return given
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a model's folder or file, or its Hugging Face id")
+    add("inputs", nargs="+", metavar="INPUT", help="audio files, folders, or Kaldi lists that end in .scp")
+    add("--out", required=True, metavar="DIR", help="the folder for the .npy files; a rerun resumes")
+    add(
+        "--write",
+        dest="output",
+        choices=("embeddings", "normalized", "scores"),
+        default="embeddings",
+        help="what to write",
+    )
+    add("--device", help="default: a GPU if there is one, and under torchrun each rank's own")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="to compute in")
+    add(
+        "--max-seconds",
+        type=float,
+        default=MAX_SECONDS,
+        metavar="S",
+        help="refuse longer clips (%(default)g)",
+    )
+    add("--batch-frames", type=int, metavar="N", help="frames to encode together")
+    add("--workers", type=int, metavar="N", help="decoding threads")
+    add("--sample-rate", type=int, metavar="HZ", help="the rate that a ConvEncoder was trained at")
+    add("--revision", help="a branch, tag or commit on the Hub")
+    add("--overwrite", action="store_true", help="replace .npy files that came from anything else")
+
+
+def main(given: Namespace) -> int:
+    counts = {"--workers": given.workers, "--batch-frames": given.batch_frames}
+    check_at_least(1, **{name: count for name, count in counts.items() if count is not None})
+    with _ranks() as (rank, ranks):
+        encoder = load(
+            given.model,
+            _device(given.device, ranks),
+            getattr(torch, given.dtype),
+            revision=given.revision,
+            sample_rate=given.sample_rate,
+            max_seconds=given.max_seconds,
+        )
+        encoder.check_output(given.output)
+        encoder.batch_frames = given.batch_frames or encoder.batch_frames
+        notes = {
+            "source": os.path.basename(os.path.abspath(given.model)),
+            "dtype": given.dtype,
+            "sample_rate": encoder.sample_rate,
+            "labels": encoder.labels if given.output == "scores" else None,
+        }
+        results = Results(given.out, encoder.fingerprint(), given.output, notes, given.overwrite)
+        try:
+            progress = encode_files(encoder, given.inputs, results, given.output, given.workers, rank, ranks)
+        except KeyboardInterrupt:
+            print("fastenc: interrupted; the same command resumes", file=sys.stderr)
+            return 130
+        if ranks > 1:
+            progress.gather()
+    if rank == 0:
+        print(progress)
+    return int(rank == 0 and progress.failed > 0)

@@ -1,0 +1,143 @@
+"""The clips that `fastenc encode` is given, each with the name of its result."""
+
+import itertools
+import os
+import re
+import sqlite3
+import unicodedata
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from fastenc.errors import InputError
+
+# What libsndfile reads, and then what it does not: those are reported, not passed over in silence.
+_AUDIO = re.compile(
+    r"\.(wave?|bwf|rf64|w64|flac|og[ga]|opus|mp[23]|aif[fc]?|au|snd|caf|sph|nist|ircam|voc|paf|pvf|8?svx|avr|sds"
+    r"|xi|wve|m4[ab]|aac|wma|amr|webm|mka|ape|wv|ac3)\Z",
+    re.IGNORECASE,
+)
+_MAX_LINE = 1 << 16
+
+
+class Entry(NamedTuple):
+    name: str  # Of the result, relative to the output folder, without its extension.
+    path: str
+    origin: str  # Who gave it that name: the file itself, or a list.
+    line: int = 0  # In the list.
+    problem: str = ""
+
+    def said(self, message: object) -> str:
+        return f"{self.origin}:{self.line}: {self.name}: {message}" if self.line else str(message)
+
+
+def _named(name: str, path: str) -> Entry:
+    return Entry(os.path.splitext(name)[0], path, path)
+
+
+def _walk(folder: str, prefix: str, above: frozenset[tuple[int, int]]) -> Iterator[Entry]:
+    try:
+        status = os.stat(folder)
+        if (here := (status.st_dev, status.st_ino)) in above:  # A link back to where the walk has been.
+            return
+        with os.scandir(folder) as items:
+            for item in items:
+                if item.name.startswith("."):
+                    continue
+                if item.is_dir():
+                    yield from _walk(item.path, f"{prefix}{item.name}/", above | {here})
+                elif _AUDIO.search(item.name):
+                    yield _named(prefix + item.name, item.path)
+    except OSError as error:
+        yield Entry(prefix, folder, folder, problem=f"{folder}: {error.strerror}")
+
+
+def _problem(name: str, path: str) -> str:
+    if not path:
+        return "has no path; expected an id, a space and a path"
+    if "|" in (path[0], path[-1]) or path == "-":
+        return "is a command or a pipe, and those are never run; expected the path of an audio file"
+    if re.search(r"\.ark:\d+$", path):
+        return "is an offset into a Kaldi archive; expected the path of an audio file"
+    if not {"", ".", ".."}.isdisjoint(name.split("/")):
+        return "would be written outside the output folder; expected an id that is a relative path without .."
+    return ""
+
+
+def _spelled(path: str) -> str:
+    """Editors and file systems disagree on whether an accented letter is one character or two."""
+    forms = [] if path.isascii() else [path, *(unicodedata.normalize(form, path) for form in ("NFC", "NFD"))]
+    return next(filter(os.path.exists, forms), path)
+
+
+def _listed(file: str) -> Iterator[Entry]:
+    """A Kaldi `wav.scp`. As in Kaldi, a relative path starts from the working directory."""
+    origin, cwd = os.path.abspath(file), os.getcwd()
+    try:
+        # Bytes that are not UTF-8 reach the file system as they are.
+        with open(file, encoding="utf-8-sig", errors="surrogateescape") as lines:
+            for number, line in enumerate(iter(lambda: lines.readline(_MAX_LINE), ""), 1):
+                if "\0" in line or len(line) == _MAX_LINE:
+                    raise InputError(
+                        f"{file}:{number}: has a null byte or over {_MAX_LINE} characters; "
+                        "expected UTF-8 text, with an id and a path on each line"
+                    )
+                # Lists that were joined with cat have a byte-order mark at each seam.
+                if fields := line.lstrip("\ufeff").strip().split(None, 1):
+                    name, path = fields[0], "".join(fields[1:])
+                    yield Entry(name, _spelled(os.path.join(cwd, path)), origin, number, _problem(name, path))
+    except OSError as error:
+        raise InputError(f"{file}: {error.strerror}") from error
+
+
+def _entries(given: str) -> Iterator[Entry]:
+    if os.path.isdir(given):
+        return _walk(os.path.realpath(given), "", frozenset())
+    if given.lower().endswith(".scp"):
+        return _listed(given)
+    folder, name = os.path.split(given)
+    return iter([_named(name, os.path.join(os.path.realpath(folder), name))])
+
+
+def _each(change: Callable[..., object], row: Sequence[object]) -> list[object]:
+    return [value if isinstance(value, int) else change(value) for value in row]
+
+
+class Inputs:
+    """One rank's share of the clips, in the order of their names. They wait in a temporary file, not in memory.
+
+    The share follows from the name, so every claim to a name comes to the same rank.
+    """
+
+    def __init__(self, given: Sequence[str], rank: int = 0, ranks: int = 1) -> None:
+        self.found = 0  # By all ranks.
+        self._table = sqlite3.connect("")
+        self._table.execute(
+            "CREATE TABLE clips (name, path, origin, line, problem, PRIMARY KEY (name, path))"
+        )
+
+        def share() -> Iterator[list[object]]:
+            for entry in itertools.chain.from_iterable(map(_entries, given)):
+                self.found += 1
+                if zlib.crc32(os.fsencode(entry.name)) % ranks == rank:
+                    yield _each(os.fsencode, entry)
+
+        self._table.executemany("INSERT OR IGNORE INTO clips VALUES (?, ?, ?, ?, ?)", share())
+
+    def __len__(self) -> int:
+        return int(self._table.execute("SELECT COUNT(*) FROM clips").fetchone()[0])
+
+    def __iter__(self) -> Iterator[Entry]:
+        rows = self._table.execute(
+            "SELECT *, (SELECT path FROM clips WHERE name = own.name AND path != own.path) "
+            "FROM clips AS own ORDER BY name, path"
+        )
+        for *fields, rival in rows:
+            entry = Entry(*_each(os.fsdecode, fields))  # type: ignore[arg-type]
+            if rival is not None and not entry.problem:  # Neither has the better claim.
+                clash = f"{entry.path}: would share {entry.name}.npy with {os.fsdecode(rival)}"
+                entry = entry._replace(problem=f"{clash}; expected distinct names or ids")
+            yield entry
+
+    def close(self) -> None:
+        self._table.close()

@@ -1,0 +1,198 @@
+"""What `load` returns: a model with its front end, which takes clips of any lengths and rates."""
+
+import hashlib
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+import torch
+from torch import Tensor, nn
+
+from fastenc import settings
+from fastenc.errors import InputError
+from fastenc.models.checks import check_at_least
+from fastenc.pretrained import audio
+from fastenc.pretrained.batches import Batch, Rows, by_budget
+
+if TYPE_CHECKING:
+    from fastenc.pretrained.pool import AudioPool
+
+MAX_SECONDS = 600.0
+Output = Literal["embeddings", "normalized", "scores"]
+Clip = audio.Waveform | str | os.PathLike[str]
+
+
+class Encoder(ABC):
+    """A trained encoder, in eval mode and without gradients.
+
+    Attributes:
+        model: The fastenc module. It takes features, unless its class computes them itself.
+        sample_rate: The rate that clips are converted to.
+        labels: The name of each score that `classify` returns, if the checkpoint has names.
+        batch_frames: The most frames of the front end that are encoded together. A longer clip runs alone.
+        max_seconds: The longest clip that is accepted.
+    """
+
+    hop: int  # Samples from one frame to the next.
+    least = 1  # Samples in the shortest clip.
+
+    def __init__(self, model: nn.Module, sample_rate: int, recipe: dict[str, Any]) -> None:
+        self.model, self.sample_rate = model, audio.check_rate("the model's sample rate", sample_rate)
+        self.recipe = recipe  # Every setting that bears on a result.
+        self.labels: list[str] | None = None
+        self.max_seconds, self.batch_frames = MAX_SECONDS, 0
+        self.device, self.dtype = torch.device("cpu"), torch.float32
+        self.front: Any = None
+        self.level: Callable[[Tensor], Tensor] | None = None  # What the host does to a clip's volume.
+        self.heads = (
+            nn.ModuleDict()
+        )  # For each output but the embeddings, the module that makes it from them.
+        self.lacks = {  # Why an output has no head.
+            "normalized": "only SpeechBrain models have statistics for their embeddings",
+            "scores": "the checkpoint has no classifier",
+        }
+
+    @abstractmethod
+    def _forward(self, batch: Batch) -> Rows: ...
+
+    @abstractmethod
+    def _budget(self, gpu: bool) -> int:
+        """The default `batch_frames`: enough to fill a GPU, or what a CPU's cache holds."""
+
+    def place(self, device: torch.device, dtype: torch.dtype) -> Self:
+        self.model.to(device, dtype)
+        self.heads.to(device, torch.promote_types(dtype, torch.float32))
+        if self.front is not None:
+            self.front.to(device)
+        self.device, self.dtype = next(self.model.parameters()).device, dtype
+        self.batch_frames = self._budget(gpu=self.device.type != "cpu")
+        return self
+
+    def encode(
+        self, waveforms: Iterable[Clip], sample_rate: int | Sequence[int] = 16000, normalize: bool = False
+    ) -> list[Tensor]:
+        """One result for each clip, on the model's device: what the host gives for that clip alone.
+
+        Args:
+            waveforms: Tensors or arrays of samples, or paths of audio files.
+            sample_rate: The rate of all the waveforms, or of each. A file has its own.
+            normalize: Apply a SpeechBrain model's `mean_var_norm_emb`.
+        """
+        return self._map(waveforms, sample_rate, "normalized" if normalize else "embeddings")
+
+    def classify(self, waveforms: Iterable[Clip], sample_rate: int | Sequence[int] = 16000) -> list[Tensor]:
+        """Each clip's (classes,) scores, in the order of `labels`."""
+        return self._map(waveforms, sample_rate, "scores")
+
+    def pool(self, capacity: int = 1024, backlog: float = 60.0) -> "AudioPool":
+        """A pool of live streams of raw audio, each of which may have `backlog` seconds waiting."""
+        raise InputError(f"the model is {type(self.model).__name__}; expected a contextual block Transformer")
+
+    def fingerprint(self) -> str:
+        """A digest of the weights, dtype and settings. It ignores where and how the files were saved."""
+        digest = hashlib.sha256(json.dumps([self.recipe, self.sample_rate], sort_keys=True).encode())
+        for part in self.model, self.front or nn.Module(), self.heads:
+            for name, tensor in sorted(part.state_dict().items()):
+                digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+                digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+    # The stages of `encode`, which the command runs on different threads.
+
+    def check_output(self, output: Output) -> None:
+        if output != "embeddings" and output not in self.heads:
+            raise InputError(f"the model has no {output} output: {self.lacks[output]}")
+
+    def check_length(self, name: object, seconds: float) -> None:
+        if seconds > self.max_seconds:
+            raise InputError(f"{name}: is {seconds:.1f} s long; expected at most {self.max_seconds:g} s")
+        if not seconds:
+            raise InputError(f"{name}: holds no samples")
+        if round(seconds * self.sample_rate) < self.least:
+            raise InputError(
+                f"{name}: is {seconds:.4f} s long; expected at least {self.least / self.sample_rate:g} s"
+            )
+
+    def read(self, path: str) -> Tensor:
+        """A file whose header has passed `check_length`."""
+        clip = audio.read_audio(path, self.sample_rate, self.max_seconds)
+        self.check_length(path, min(len(clip) / self.sample_rate, self.max_seconds))
+        return clip
+
+    def groups(self, seconds: Sequence[float]) -> list[list[int]]:
+        """Which clips go together."""
+        check_at_least(1, batch_frames=self.batch_frames)
+        return list(by_budget([s * self.sample_rate / self.hop + 1 for s in seconds], self.batch_frames))
+
+    def pack(self, clips: Sequence[Tensor]) -> Batch:
+        clips = clips if self.level is None else [self.level(clip) for clip in clips]
+        return Batch.pack(clips, *self._spacing(clips), self.device)
+
+    def _spacing(self, clips: Sequence[Tensor]) -> tuple[int, int, int]:
+        """`Batch.pack`'s margin, hop and spare."""
+        return self.front.margin, self.hop, self.front.size
+
+    def run(self, batch: Batch, output: Output) -> Rows:
+        """Queue a batch's work on the device, without waiting for it."""
+        with (
+            torch.no_grad(),
+            torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext(),
+            settings.options(padding="ignore"),
+        ):
+            rows = self._forward(batch.to(self.device))
+            if output == "embeddings":
+                return rows
+            vectors = self._summary(rows, torch.promote_types(self.dtype, torch.float32))
+            return Rows(self.heads[output](vectors))
+
+    def _summary(self, rows: Rows, dtype: torch.dtype) -> Tensor:
+        """The vector that a head takes for each clip."""
+        return rows.values.to(dtype)
+
+    def _map(self, waveforms: Iterable[Clip], sample_rate: Any, output: Output) -> list[Tensor]:
+        self.check_output(output)
+        clips = self._clips(waveforms, sample_rate)
+        results: dict[int, Tensor] = {}
+        for group in self.groups([len(clip) / self.sample_rate for clip in clips]):
+            rows = self.run(self.pack([clips[index] for index in group]), output)
+            results.update(zip(group, rows.split(), strict=True))
+        return [results[index] for index in range(len(clips))]
+
+    def _clips(self, waveforms: Any, sample_rate: Any) -> list[Tensor]:
+        """Every clip at the model's rate. A bad one is refused before anything is decoded or encoded."""
+        single = isinstance(waveforms, str | os.PathLike) or getattr(waveforms, "ndim", 2) < 2
+        if single or not isinstance(waveforms, Iterable):
+            raise InputError(f"waveforms is one {type(waveforms).__name__}; expected a list of clips")
+        clips = list(waveforms)
+        rates = sample_rate.tolist() if hasattr(sample_rate, "tolist") else sample_rate
+        rates = rates if isinstance(rates, list | tuple) else [rates] * len(clips)
+        if len(rates) != len(clips):
+            raise InputError(f"sample_rate has {len(rates)} entries; expected one, or {len(clips)}")
+        pending = []
+        for index, (clip, rate) in enumerate(zip(clips, rates, strict=True)):
+            if isinstance(clip, str | os.PathLike):
+                self.check_length(clip, audio.duration(os.fspath(clip)))
+            else:
+                clips[index] = clip = audio.mono(f"waveforms[{index}]", clip)
+                self.check_length(f"waveforms[{index}]", len(clip) / audio.check_rate("sample_rate", rate))
+            if not isinstance(clip, Tensor) or rate != self.sample_rate:
+                pending.append(index)
+
+        def convert(index: int) -> None:
+            if isinstance(clip := clips[index], Tensor):
+                clips[index] = audio.resampled(clip, rates[index], self.sample_rate)
+            else:
+                clips[index] = self.read(os.fspath(clip))
+
+        with ThreadPoolExecutor(workers()) as threads:  # Both libraries release the GIL.
+            list(threads.map(convert, pending))
+        return clips
+
+
+def workers() -> int:
+    """Threads for decoding. More than this only wait for the GIL."""
+    return min(8, len(os.sched_getaffinity(0)))

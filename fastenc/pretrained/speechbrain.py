@@ -49,6 +49,13 @@ class Speaker(Encoder):
 
 
 class _Cosines(Classifier):
+    """The speaker recipe's classifier, on (batch, input_size)."""
+
+    def __init__(
+        self, input_size: int, lin_blocks: int = 0, lin_neurons: int = 192, out_neurons: int = 1211
+    ) -> None:
+        super().__init__(input_size, torch.get_default_device(), lin_blocks, lin_neurons, out_neurons)
+
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x[:, None])[:, 0]
 

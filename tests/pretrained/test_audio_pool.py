@@ -1,0 +1,94 @@
+"""Streams of raw audio."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import fastenc
+from fastenc import CapacityError, InputError
+from tests.pretrained import published
+from tests.pretrained.published import assert_each_near, sounds
+from tests.support.models import assert_near
+
+
+def streamed(pool, clips, rates, seed):
+    """Each stream is cut at random, into chunks that include empty and single ones, and steps come at random."""
+    random = np.random.default_rng(seed)
+    left = {pool.open(rate): clip for clip, rate in zip(clips, rates, strict=True)}
+    outputs = {stream: [] for stream in left}
+    while len(pool):
+        for stream, clip in list(left.items()):
+            size = random.choice([0, 1, 127, 256, 257, 1000, 3000])
+            chunk, left[stream] = clip[:size].clone(), clip[size:]
+            pool.push(stream, chunk, final=(final := size > len(clip)))
+            chunk.fill_(torch.nan)
+            if final:
+                del left[stream]
+        if random.random() < 0.7:
+            for stream, frames in pool.step().items():
+                outputs[stream].append(frames)
+    return [torch.cat(parts) for parts in outputs.values()]
+
+
+@pytest.mark.parametrize("frontend", [{}, {"n_fft": 401, "hop_length": 160}, {"center": False}], ids=str)
+def test_streaming_equals_offline_however_the_audio_is_cut(tmp_path, trainable, frontend):
+    host, encoder = published.recogniser_folder(tmp_path, frontend), fastenc.load(tmp_path, trainable)
+    # The second and third end on the sample that completes an output frame, which so reads the mirrored end.
+    clips, rates = sounds(16000, 128 * 42, 160 * 42 + 1, 200, 30000), [16000] * 4 + [44100]
+    pool, offline = encoder.pool(capacity=5), encoder.encode(clips, rates)
+    assert_near(offline[0], host(clips[0]))
+    for seed in range(3):
+        assert_each_near(streamed(pool, clips, rates, seed), offline, 1e-5)
+
+
+def test_a_cancelled_stream_leaves_nothing_in_its_slot(recogniser):
+    pool, (first, second) = fastenc.load(recogniser[0]).pool(capacity=1), sounds(5000, 7000)
+    pool.push(stream := pool.open(), first)
+    pool.step()
+    pool.push(stream, first)
+    with pytest.raises(CapacityError):
+        pool.open()
+    pool.cancel(stream)
+    assert_near(streamed(pool, [second], [16000], 0)[0], recogniser[1](second))
+
+
+def test_a_refused_push_changes_nothing(recogniser):
+    pool, (clip,) = fastenc.load(recogniser[0]).pool(backlog=0.5), sounds(8000)
+    pool.push(stream := pool.open(), clip[:5000].numpy())
+    for bad, error in (clip, CapacityError), (clip[None, :9], InputError), (clip[:9] * torch.nan, InputError):
+        with pytest.raises(error):
+            pool.push(stream, bad)
+    pool.push(stream, clip[5000:], final=True)
+    with pytest.raises(InputError, match="still receiving"):
+        pool.push(stream, clip[:1])
+    assert_near(pool.step()[stream], recogniser[1](clip))
+    assert stream.closed
+
+
+def test_pushes_from_other_threads(recogniser):
+    pool, clips = fastenc.load(recogniser[0]).pool(3), sounds(9000, 12000, 7000)
+    outputs = {pool.open(): [] for _ in clips}
+
+    def feed(stream, clip):
+        for chunk in clip.split(160):
+            pool.push(stream, chunk)
+        pool.push(stream, clip[:0], final=True)
+
+    with ThreadPoolExecutor(3) as threads:
+        feeding = [threads.submit(feed, *pair) for pair in zip(outputs, clips, strict=True)]
+        while len(pool) and not any(job.done() and job.exception() for job in feeding):
+            for stream, frames in pool.step().items():
+                outputs[stream].append(frames)
+    assert_each_near([torch.cat(parts) for parts in outputs.values()], map(recogniser[1], clips))
+
+
+def test_models_that_need_the_whole_clip_cannot_stream(speaker, tmp_path):
+    published.recogniser_folder(tmp_path, normalize="utterance_mvn", normalize_conf={})
+    for source, message in (
+        (tmp_path, "utterance_mvn"),
+        (speaker[0], "expected a contextual block Transformer"),
+    ):
+        with pytest.raises(InputError, match=message):
+            fastenc.load(source).pool()

@@ -1,0 +1,311 @@
+"""`fastenc encode`."""
+
+import errno
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import tracemalloc
+import unicodedata
+from contextlib import closing
+
+import numpy as np
+import pytest
+import soundfile
+import soxr
+import torch
+
+import fastenc
+from fastenc.cli import main, pipeline
+from fastenc.cli.inputs import Inputs
+from fastenc.pretrained import audio
+from tests.pretrained import published
+from tests.pretrained.published import LABELS, sounds
+from tests.support.models import assert_near
+
+
+@pytest.fixture
+def encode(speaker, tmp_path, capsys, monkeypatch):
+    """Runs the command in a scratch folder, and returns its status, summary and complaints."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, model=speaker[0], out="out"):
+        capsys.readouterr()
+        status = main(["encode", str(model), *arguments, "--out", out])
+        summary, errors = capsys.readouterr()
+        run.bar = errors
+        return status, summary, [line for line in errors.splitlines() if line.startswith("fastenc: ")]
+
+    return run
+
+
+def record(path, length=4000, rate=16000, channels=1, subtype=None):
+    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+    soundfile.write(path, torch.stack(sounds(*[length] * channels), 1).numpy(), rate, subtype)
+
+
+def heard(path):
+    samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
+    return torch.from_numpy(samples.mean(1) if rate == 16000 else soxr.resample(samples.mean(1), rate, 16000))
+
+
+def written(folder="out"):
+    found = (os.path.join(root, name) for root, _, names in os.walk(folder) for name in names)
+    return sorted(os.path.relpath(path, folder) for path in found if not path.endswith("fastenc.json"))
+
+
+def assert_holds(result, host, path):
+    assert_near(torch.from_numpy(np.load(result)), host.encode_batch(heard(path))[0, 0])
+
+
+def write_list(text, name="wav.scp"):
+    with open(name, "w", encoding="utf-8", newline="") as file:
+        file.write(text)
+
+
+def test_files_folders_and_lists_of_any_format(encode, speaker, monkeypatch):
+    monkeypatch.setattr(audio, "_BLOCK", 5000)
+    monkeypatch.setattr(pipeline, "_WINDOW", 4)
+    monkeypatch.setattr(pipeline, "_CHUNK", 2)
+    files = {
+        "a": ("in/a.wav", 9000, 16000, 1, "PCM_U8"),
+        "sub dir/é.v2": ("in/sub dir/é.v2.FLAC", 20000, 44100, 2, "PCM_24"),
+        "sub dir/a": ("in/sub dir/a.aiff", 30000, 96000, 6, "FLOAT"),
+        "b": ("in/b.ogg", 12000, 22050),
+        "lone": ("elsewhere/lone.wav", 5000),
+        "speaker/utt.1": ("elsewhere/listed.wav", 6000),
+    }
+    for arguments in files.values():
+        record(*arguments)
+    for ignored in "in/notes.txt", "in/._a.wav":
+        write_list("text", ignored)
+    os.symlink("..", "in/sub dir/loop")
+    write_list("speaker/utt.1 elsewhere/listed.wav\n")
+    status, summary, errors = encode(
+        "in", "elsewhere/lone.wav", "wav.scp", "in/a.wav", "--batch-frames", "80"
+    )
+    assert (status, errors) == (0, [])
+    assert summary.startswith("6 encoded")
+    assert "audio h/s" in encode.bar
+    assert written() == sorted(f"{name}.npy" for name in files)
+    for name, (path, *_) in files.items():
+        assert_holds(f"out/{name}.npy", speaker[1], path)
+
+
+def test_frames_and_scores(encode, speaker, recogniser, tmp_path):
+    record("in/a.wav", 9000)
+    record("in/b.wav", 5000)
+    record("in/c.wav", 700)
+    separator = published.separator_folder(tmp_path / "enh", train_shape_file=["enh_stats_16k/shape"])
+    assert encode("in", model=recogniser[0], out="asr")[0] == 0
+    assert encode("in", model="enh", out="bases")[0] == 0
+    assert encode("in", "--write", "scores", out="scores")[0] == 0
+    for name in "ab":
+        clip = heard(f"in/{name}.wav")
+        expected = recogniser[1](clip), separator(clip), speaker[1].classify_batch(clip)[0][0]
+        for folder, values in zip(("asr", "bases", "scores"), expected, strict=True):
+            assert_near(torch.tensor(np.load(f"{folder}/{name}.npy", mmap_mode="r")), values)
+    assert np.load("asr/c.npy").shape == (0, 24)
+    assert json.loads((tmp_path / "scores/fastenc.json").read_text())["labels"] == LABELS
+
+
+def test_a_rerun_does_only_what_is_missing_or_changed(encode, speaker, speaker_copy):
+    for name in "abcd":
+        record(f"in/{name}.wav")
+    encode("in")
+    kept, before = os.stat("out/a.npy"), os.stat("in/b.wav")
+    record("in/b.wav")
+    os.utime("in/b.wav", ns=(before.st_atime_ns, before.st_mtime_ns))  # As `cp -p` would leave it.
+    os.unlink("out/c.npy")
+    os.truncate("out/d.npy", 0)
+    status, summary, _ = encode("in", model=speaker_copy)
+    assert (status, summary[:9]) == (0, "3 encoded")
+    assert "1 already done" in summary
+    assert os.stat("out/a.npy").st_ino == kept.st_ino
+    for name in "bcd":
+        assert_holds(f"out/{name}.npy", speaker[1], f"in/{name}.wav")
+    for path in "in/a.wav", "in/b.wav":
+        write_list(f"id {path}")
+        assert encode("wav.scp")[0] == 0
+        assert_holds("out/id.npy", speaker[1], path)
+
+
+def test_other_results_are_neither_taken_for_done_nor_lost(encode, tmp_path):
+    record("in/a.wav")
+    encode("in")
+    before = (tmp_path / "out/a.npy").read_bytes()
+    other = published.speechbrain_folder(tmp_path / "other", seed=1)
+    for status, _, errors in (
+        encode("in", model="other"),
+        encode("in", "--dtype", "bfloat16"),
+        encode("in", "--write", "scores"),
+    ):
+        assert status == 2
+        assert "expected a new folder" in errors[0]
+    record("more/a.wav")
+    record("more/mine.wav")
+    np.save("out/mine.npy", np.ones(3))
+    status, _, errors = encode("more")
+    assert (status, len(errors)) == (1, 2)
+    os.unlink("out/fastenc.json")
+    assert "--overwrite" in encode("in", model="other")[2][0]
+    assert (tmp_path / "out/a.npy").read_bytes() == before
+    assert np.load("out/mine.npy").tolist() == [1, 1, 1]
+    assert encode("in", "--overwrite", model="other")[0] == 0
+    assert_holds("out/a.npy", other, "in/a.wav")
+
+
+def test_format_1_is_as_documented(encode, speaker, tmp_path):
+    def digest(*parts):
+        return hashlib.sha256("\0".join(map(str, parts)).encode()).digest()[:16]
+
+    record("a.wav")
+    encode("a.wav")
+    path, status = os.path.realpath("a.wav"), os.stat("a.wav")
+    manifest = json.loads((tmp_path / "out/fastenc.json").read_text())
+    model = fastenc.load(speaker[0]).fingerprint()
+    assert (manifest["format"], manifest["model"], manifest["output"]) == (1, model, "embeddings")
+    state = digest(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    stamp = digest(model, "embeddings") + digest(path) + state + b"FASTENC\x01"
+    assert (tmp_path / "out/a.npy").read_bytes()[128 + 12 * 4 :] == stamp
+    for text, message in (json.dumps(manifest | {"format": 2}), "has format 2"), ("[", "is damaged"):
+        (tmp_path / "out/fastenc.json").write_text(text)
+        assert message in encode("a.wav")[2][0]
+
+
+def test_bad_files_are_reported_and_skipped(encode, monkeypatch):
+    record("in/good.wav")
+    record("in/long.wav", 40000)
+    record("in/short.wav", 100)
+    record("in/twin.wav")
+    record("in/twin.flac")
+    soundfile.write("in/nan.wav", np.full(4000, np.nan), 16000, "FLOAT")
+    soundfile.write("in/none.wav", np.zeros(0), 16000)
+    write_list("", "in/empty.wav")
+    write_list("no audio" * 20, "in/line\nbreak.m4a")
+    os.mkfifo("in/pipe.wav")
+    decoded, read = [], audio.read_audio
+    monkeypatch.setattr(audio, "read_audio", lambda path, *rest: decoded.append(path) or read(path, *rest))
+    status, summary, errors = encode("in", "absent.wav", "--max-seconds", "2")
+    causes = {
+        "long.wav": "is 2.5 s long; expected at most 2 s",
+        "short.wav": "is 0.0063 s long",
+        "twin.wav": "would share twin.npy",
+        "twin.flac": "would share twin.npy",
+        "nan.wav": "holds samples that are NaN",
+        "none.wav": "holds no samples",
+        "empty.wav": "not readable as audio: the file is empty",
+        "line\\nbreak.m4a": "not readable as audio",
+        "pipe.wav": "is not a regular file",
+        "absent.wav": "No such file",
+    }
+    assert (status, written(), len(errors)) == (1, ["good.npy"], len(causes))
+    assert summary.endswith("10 failed\n")
+    assert all(any(f"{name}: {cause}" in line for line in errors) for name, cause in causes.items())
+    assert sorted(map(os.path.basename, decoded)) == ["good.wav", "nan.wav"]
+
+
+def test_a_list_runs_no_command_and_writes_nothing_outside(encode, tmp_path):
+    record("a.wav")
+    record("b.wav")
+    os.makedirs("out")
+    os.makedirs("beyond")
+    os.symlink("../beyond", "out/link")
+    lines = {
+        "piped touch ran |": "piped: is a command",
+        "tight touch ran|": "tight: is a command",
+        "kaldi feats.ark:12": "kaldi: is an offset",
+        "bare": "bare: has no path",
+        "../up a.wav": "outside the output folder",
+        f"{tmp_path}/absolute a.wav": "outside the output folder",
+        "link/x a.wav": "outside the output folder",
+        "twice a.wav": "would share twice.npy",
+        "twice b.wav": "would share twice.npy",
+        f"{'x' * 300} a.wav": "File name too long",
+    }
+    write_list("\n".join([*lines, "good a.wav"]))
+    status, _, errors = encode("wav.scp")
+    assert (status, written()) == (1, ["good.npy"])
+    for number, cause in enumerate(lines.values(), 1):
+        assert any(f"wav.scp:{number}: " in line and cause in line for line in errors)
+    assert written(".") == ["a.wav", "b.wav", "out/good.npy", "wav.scp"]
+
+
+def test_a_list_reads_the_same_however_it_was_saved(encode):
+    record("my audio/été 1.wav")
+    record("b.wav")
+    clean = "one my audio/été 1.wav\ntwo b.wav\n"
+    write_list(clean)
+    assert encode("wav.scp")[0] == 0
+    assert written() == ["one.npy", "two.npy"]
+    for text in (
+        "\ufeff" + clean.replace("\n", "\r\n"),
+        clean.replace("\n", "\r"),
+        "\n  one \t my audio/été 1.wav \t\n \n\ufefftwo\tb.wav",
+        unicodedata.normalize("NFD", clean),
+    ):
+        write_list(text)
+        assert encode("wav.scp")[1].endswith("2 already done, 0 failed\n")
+
+
+def test_nothing_to_do_is_an_error(encode):
+    os.mkdir("in")
+    for arguments, message in (
+        (["in"], "found no clip"),
+        (["absent.scp"], "No such file"),
+        (["in", "--workers", "0"], "--workers is 0"),
+    ):
+        status, _, (error,) = encode(*arguments)
+        assert status == 2
+        assert message in error
+
+
+@pytest.mark.parametrize(
+    ("failure", "expected"), [(OSError(errno.ENOSPC, "No space left"), 2), (KeyboardInterrupt(), 130)]
+)
+def test_a_write_that_is_cut_short_leaves_the_old_result(encode, monkeypatch, tmp_path, failure, expected):
+    def cut_short(file, _):
+        file.write(b"half")
+        raise failure
+
+    record("a.wav")
+    encode("a.wav")
+    before = (tmp_path / "out/a.npy").read_bytes()
+    record("a.wav", 5000)
+    with monkeypatch.context() as patch:
+        patch.setattr(np.lib.format, "write_array_header_1_0", cut_short)
+        assert encode("a.wav")[0] == expected
+    assert (written(), (tmp_path / "out/a.npy").read_bytes()) == (["a.npy"], before)
+    assert encode("a.wav")[1].startswith("1 encoded")
+
+
+def test_a_long_list_is_not_held_in_memory(tmp_path):
+    (tmp_path / "wav.scp").write_text("".join(f"utt{i} /corpus/{i}.wav\n" for i in range(5000)))
+    tracemalloc.start()
+    try:
+        with closing(Inputs([str(tmp_path / "wav.scp")])) as clips:
+            assert sum(1 for _ in clips) == 5000
+        assert tracemalloc.get_traced_memory()[1] < 200_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_ranks_share_the_work_and_outlast_a_failure(speaker, tmp_path):
+    for index in range(8):
+        record(f"{tmp_path}/in/{index}.wav", 3000 + 100 * index)
+    (tmp_path / "in/bad.wav").touch()
+    shares = [Inputs([f"{tmp_path}/in"], rank, 2) for rank in range(2)]
+    assert sorted(map(len, shares)) == [4, 5]
+    for share in shares:
+        share.close()
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    command = ["-m", "fastenc", "encode", speaker[0], tmp_path / "in", "--out", tmp_path / "out"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    result = subprocess.run(launcher + command, env=environment, capture_output=True, text=True, timeout=300)
+    assert result.stdout.startswith("8 encoded"), result.stderr
+    assert result.stdout.endswith("0 already done, 1 failed\n")
+    assert result.returncode != 0
+    for index in range(8):
+        assert_holds(tmp_path / f"out/{index}.npy", speaker[1], tmp_path / f"in/{index}.wav")

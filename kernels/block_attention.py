@@ -127,6 +127,7 @@ def block_attention(
         BM=side,
         BN=side,
         num_warps=side // 16,
+        maxnreg=255,  # Left to itself, ptxas spills a few bytes to fit one more program.
         num_stages=1 if tiles == 1 or qkv.element_size() == 4 else 2,
     )
     return out

@@ -25,15 +25,15 @@ def _keys(index: tl.tensor, seed: tl.tensor) -> tl.tensor:
     key = index.to(tl.uint32) * _ODD + seed.to(tl.uint32)
     key = (key ^ (key >> 16)) * _FIRST
     key = (key ^ (key >> 15)) * _SECOND
-    return key ^ (key >> 15)
+    return ((key ^ (key >> 15)) >> 1) | 1
 
 
 @triton.jit
 def survives(drop: Dropout, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     """The mask, for row and column numbers that broadcast against each other."""
     seed = tl.load(drop.seed)
-    mixed = ((_keys(row, seed) ^ _keys(column, seed >> 32)) * _ODD).to(tl.int32, bitcast=True)
-    return mixed > (drop.cutoff - 0x800001) * 256 + 255
+    draws = (_keys(row, seed) * _keys(column, seed >> 32)).to(tl.int32, bitcast=True)
+    return draws > (drop.cutoff - 0x800001) * 256 + 255
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """Dropout whose mask is a hash of (seed, row, column), so that every backend drops the same elements.
 
-Each row and each column gets a well-mixed 32-bit key. An element survives if the high bits of
-(row key xor column key) · ODD reach the rate: three integer operations, in any order of traversal.
+Each row and each column gets a well-mixed, odd key. An element's draw is the product of its two keys modulo 2³²,
+which is multiply-shift hashing: one multiplication and one comparison, in any order of traversal.
 """
 
 import torch
@@ -19,16 +19,21 @@ def _keys(index: Tensor, seed: Tensor) -> Tensor:
     key = (index * ODD + (seed & _LOW)) & _LOW
     key = (key ^ (key >> 16)) * FIRST & _LOW
     key = (key ^ (key >> 15)) * SECOND & _LOW
-    return key ^ (key >> 15)
+    return ((key ^ (key >> 15)) >> 1) | 1
 
 
-def dropped(dropout: Dropout, rows: Tensor, columns: int) -> Tensor:
+def _draws(drop: Dropout, rows: Tensor, columns: int) -> tuple[Tensor, int]:
+    """An int32 for each element, and the highest one that is dropped."""
+    dtype = torch.int64 if symbolic() else torch.int32  # Generated C++ may assume that int32 never overflows.
+    across = _keys(torch.arange(columns, device=rows.device), drop.seed >> 32).to(dtype)
+    return (_keys(rows, drop.seed).to(dtype)[..., None] * across).to(torch.int32), (
+        drop.cutoff << 8
+    ) - 2**31 - 1
+
+
+def dropped(drop: Dropout, rows: Tensor, columns: int) -> Tensor:
     """(*rows.shape, columns): which elements of the rows with these numbers are dropped."""
-    # Generated C++ may assume that int32 never overflows.
-    dtype = torch.int64 if symbolic() else torch.int32
-    across = _keys(torch.arange(columns, device=rows.device), dropout.seed >> 32).to(dtype)
-    mixed = (_keys(rows, dropout.seed).to(dtype)[..., None] ^ across).mul_(ODD).to(torch.int32)
-    return mixed <= (dropout.cutoff << 8) - 2**31 - 1
+    return torch.le(*_draws(drop, rows, columns))
 
 
 def dropout(x: Tensor, drop: Dropout | None, rows: Tensor | None = None) -> Tensor:
@@ -40,9 +45,9 @@ def dropout(x: Tensor, drop: Dropout | None, rows: Tensor | None = None) -> Tens
 
 
 def rectified(x: Tensor, drop: Dropout) -> Tensor:
-    """`dropout(relu(x))` without the gain, perhaps in place. The ReLU's backward covers the mask, so none is saved."""
-    mask = dropped(drop, torch.arange(x.shape[0], device=x.device), x.shape[1])
-    if symbolic():
-        return x.masked_fill(mask, 0).relu()
-    x.detach().masked_fill_(mask, 0)
+    """`dropout(relu(x))` without the gain, perhaps in place. The ReLU's backward covers the mask too."""
+    draws, highest = _draws(drop, torch.arange(x.shape[0], device=x.device), x.shape[1])
+    if symbolic() or x.dtype != torch.float32:
+        return x.masked_fill(draws <= highest, 0).relu_()
+    x.detach().view(torch.int32).mul_(draws.gt_(highest))  # Twice as fast as anything that involves booleans.
     return x.relu_()

@@ -145,9 +145,9 @@ def backward(
 ) -> dict[str, Any]:
     width, queries = grad.shape[1], spans.queries
     head = width // heads
-    # Three accumulators and five operands: split fp32 ones fit only where shared memory is large.
-    room = 256 if target_of(qkv).shared > 128 * 1024 else 128
-    side = 32 if queries.longest <= 32 or tile_side(head) * qkv.element_size() > room else 64
+    # Before Hopper the operands share the registers with three accumulators, and a loop's addresses do not fit.
+    roomy = target_of(qkv).arch == 90 or (queries.longest <= 64 and qkv.element_size() == 2)
+    side = 64 if queries.longest > 32 and roomy and tile_side(head) * qkv.element_size() <= 256 else 32
     tiles, dqkv = cdiv(queries.longest, side), new_rows(qkv, spans, 3 * width, cleared=True)
     allocate = qkv.new_empty if queries.dense else qkv.new_zeros
     carried = None if spans.context is None else allocate(queries.items, 2 * width)
@@ -158,7 +158,8 @@ def backward(
         *(tiles, head**-0.5),
         **constants(qkv, spans, heads, tiles),
         BM=side,
-        num_warps=side // 16 * (2 if head > 64 else 1),
+        num_warps=8 if side == 64 and tile_side(head) * qkv.element_size() > 128 else 4,
+        maxnreg=255,
         num_stages=1 if tiles == 1 or qkv.element_size() == 4 else 2,
     )
     if carried is not None and spans.context is not None:

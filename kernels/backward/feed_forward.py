@@ -18,7 +18,7 @@ from fastenc.kernels.backward.linear import output_gradient
 from fastenc.kernels.backward.products import added, input_gradient, transposed, weight_gradient
 from fastenc.kernels.dropout import thinned
 from fastenc.kernels.gemm import choose_tile, output_tile, product
-from fastenc.kernels.runtime import cdiv, dot_precision, launch
+from fastenc.kernels.runtime import cdiv, dot_precision, launch, target_of
 from fastenc.parameters import Dense, Dropout
 
 
@@ -67,7 +67,8 @@ def backward(
 ) -> dict[str, Any]:
     dy, contract_bias = output_gradient(grad, x.dtype, wanted.contract.bias, drop=drops[1])
     (rows, width), units, expand = x.shape, len(expand.bias), expand.for_dot(x.dtype)
-    tile = choose_tile(x, 1, rows, units, width, widest=128)
+    # Before Hopper, two wide accumulators would spill.
+    tile = choose_tile(x, 1, rows, units, width, widest=128 if target_of(x).arch == 90 else 64)
     hidden, dh = x.new_empty(rows, units) if wanted.contract.weight else None, x.new_empty(rows, units)
     sums = x.new_empty(cdiv(rows, tile.m), units, dtype=torch.float32) if wanted.expand.bias else None
     launch(

@@ -36,11 +36,13 @@ def step(model, x, *rest):
 
 
 def assert_same_step(actual, expected, tolerance=MODEL_TOLERANCE):
-    """A gradient that cancels, such as a key bias's, is held to a thousandth of the largest one's size."""
+    """A bias's gradient can cancel exactly, as a key's does. Its weight's then gives the scale."""
     assert actual.keys() == expected.keys()
     largest = max(x.norm() for name, x in expected.items() if name.startswith("d "))
     for name, want in expected.items():
         size = max(want.norm(), largest / 1000) if name.startswith("d ") else want.norm()
+        if name.startswith("d ") and want.norm() < 1e-5 * largest:
+            size = max(size, expected.get(name.replace("bias", "weight"), want).norm())
         assert actual[name].shape == want.shape, name
         assert (actual[name] - want).norm() <= tolerance * size, name
 

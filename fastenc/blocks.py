@@ -5,13 +5,13 @@ context in front as row 0; here that row is read by index. An utterance that fit
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastenc.layout import Layout, readable
+from fastenc.symbolic import remembered
 
 
 class Geometry(NamedTuple):
@@ -37,7 +37,7 @@ class Spans:
     keys: Layout  # A prefix of each span.
     context: Tensor | None  # For each block, the row that stands in for its last key.
 
-    @cached_property
+    @remembered
     def key_rows(self) -> Tensor:
         """The row of each span's every key, padded with -1 to the longest span."""
         rows = self.keys.rows_of_padded(self.queries.longest).view(self.keys.items, -1)
@@ -64,11 +64,15 @@ def make_blocks(
     plain: Tensor,
     context: Tensor,
     spare: int = 0,
+    contextual: bool = False,
 ) -> Blocks:
-    """`plain` marks the blocks that are a whole utterance, or empty, and so have no context."""
+    """`plain` marks the blocks that are a whole utterance, or empty, and so have no context.
+
+    `contextual` promises that there is no such block.
+    """
     height = geometry.size + 1
     rows = Layout.padded(torch.where(plain, count, height), height)
-    if readable(plain) and not plain.any():
+    if contextual or (readable(plain) and not plain.any()):
         rows = replace(rows, even=True)
     return Blocks(geometry, first, count, number, Spans(rows, rows, context), rows.rows + spare)
 
@@ -95,6 +99,7 @@ def cut(geometry: Geometry, frames: Layout, owners: Layout, done: Tensor | None 
         plain,
         context,
         0 if done is None else len(done),
+        frames.even and owners.dense and frames.longest > geometry.size,
     )
 
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from fastenc.symbolic import symbolic
+from fastenc.symbolic import remembered, symbolic
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,8 +38,13 @@ class Layout:
         return Layout(starts, lengths, lengths.shape[0] * pitch, pitch, pitch, False)
 
     @staticmethod
-    def tightest(lengths: Tensor, bound: int) -> Layout:
-        """Pack the items if the host holds their lengths; otherwise leave room for `bound` rows each."""
+    def tightest(lengths: Tensor, bound: int, full: bool = False) -> Layout:
+        """Pack the items if the host holds their lengths; otherwise leave room for `bound` rows each.
+
+        `full` promises that every length is `bound`, which a tracer could not find out.
+        """
+        if full:
+            return Layout.uniform(lengths.shape[0], bound, lengths.device)
         if not readable(lengths):
             return Layout.padded(lengths, bound)
         values = lengths.tolist()
@@ -69,19 +73,19 @@ class Layout:
         """Whether every row is known to belong to an item."""
         return not self.pitch or (self.even and self.longest == self.pitch)
 
-    @cached_property
+    @remembered
     def item(self) -> Tensor:
         """For each row, the item that it lies in or pads."""
         if self.pitch:
             return torch.arange(self.rows, device=self.starts.device) // self.pitch
         return torch.repeat_interleave(self.lengths, output_size=self.rows)
 
-    @cached_property
+    @remembered
     def position(self) -> Tensor:
         """For each row, its distance from its item's start."""
         return torch.arange(self.rows, device=self.starts.device) - self.starts[self.item]
 
-    @cached_property
+    @remembered
     def inside(self) -> Tensor:
         """For each row, whether an item owns it."""
         return self.position < self.lengths[self.item]

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Value = TypeVar("Value")
 
 
 class _Inference(threading.local):
@@ -37,3 +38,17 @@ def untraced(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def remembered(compute: Callable[[Any], Value]) -> Value:
+    """`functools.cached_property` for frozen dataclasses. A tracer computes it each time, and merges the repeats."""
+    name = compute.__name__
+
+    def get(self: Any) -> Value:
+        if symbolic():
+            return compute(self)
+        if name not in self.__dict__:
+            self.__dict__[name] = compute(self)
+        return self.__dict__[name]
+
+    return property(get, doc=compute.__doc__)  # type: ignore[return-value]

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from fastenc.symbolic import symbolic
+
 Plan = TypeVar("Plan")
 
 
@@ -17,11 +19,13 @@ def capturing(device: torch.device) -> bool:
 
 def planning_device(device: torch.device) -> torch.device:
     """Where the index tables for inputs on `device` are computed."""
-    return device if capturing(device) else torch.device("cpu")
+    return device if symbolic() or capturing(device) else torch.device("cpu")
 
 
 def for_planning(lengths: Tensor, device: torch.device) -> Tensor:
     """Move lengths to `planning_device(device)`."""
+    if symbolic():
+        return lengths.detach().to(device)
     if not capturing(device):
         return lengths.detach().cpu()
     if lengths.device == device:

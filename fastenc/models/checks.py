@@ -9,6 +9,7 @@ from fastenc import transfer
 from fastenc.errors import InputError
 from fastenc.layout import readable
 from fastenc.precision import autocasting
+from fastenc.symbolic import symbolic
 
 
 def check_shape(name: str, x: object, *axes: int | str) -> None:
@@ -58,13 +59,22 @@ def check_multiple(name: str, value: int, of_name: str, of: int) -> None:
         raise InputError(f"{name} is {value}; expected a multiple of {of_name}, which is {of}")
 
 
+def check_in_graph(valid: Tensor, message: str) -> None:
+    """A check of values that a compiled or exported graph makes each time it runs."""
+    torch._assert_async(valid.all(), message)
+
+
 def check_lengths(name: str, lengths: Tensor, batch: Tensor) -> Tensor:
     """Absolute lengths along axis 1 of `batch`, as a fresh int64 tensor on the planning device."""
-    check_shape(name, lengths, len(batch))
+    check_shape(name, lengths, batch.shape[0])
     width, lengths = batch.shape[1], transfer.for_planning(lengths, batch.device)
     if readable(lengths):
         for item, length in enumerate(lengths.tolist()):
             if not 0 <= length <= width or length % 1:
                 raise InputError(f"{name}[{item}] is {length}; expected a whole number from 0 to {width}")
+    elif symbolic():
+        check_in_graph(
+            (lengths >= 0) & (lengths <= width), f"{name} has a length that is negative or beyond the batch"
+        )
     # A recorded graph cannot raise, so there the kernels must be kept in bounds.
     return lengths.long().clamp(0, width)

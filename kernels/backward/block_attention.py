@@ -145,8 +145,8 @@ def backward(
 ) -> dict[str, Any]:
     width, queries = grad.shape[1], spans.queries
     head = width // heads
-    # Before Hopper the operands share the registers with three accumulators, and a loop's addresses do not fit.
-    roomy = target_of(qkv).arch == 90 or (queries.longest <= 64 and qkv.element_size() == 2)
+    # Three things fill the registers, and 64 rows leave room for one: a loop, split operands, and no wgmma.
+    roomy = (queries.longest > 64) + (qkv.element_size() == 4) + (target_of(qkv).arch != 90) <= 1
     side = 64 if queries.longest > 32 and roomy and tile_side(head) * qkv.element_size() <= 256 else 32
     tiles, dqkv = cdiv(queries.longest, side), new_rows(qkv, spans, 3 * width, cleared=True)
     allocate = qkv.new_empty if queries.dense else qkv.new_zeros

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import espnet2.beats.encoder as host
+import espnet2.beats.encoder as host  # type: ignore[import-untyped]
 from torch import Tensor
 
 from fastenc.hosts import beats_base as base

@@ -3,7 +3,7 @@
 That release repeats a short input where later ones add silence, and scales its padding mask to the tokens.
 """
 
-import espnet2.asr.encoder.beats_encoder as host
+import espnet2.asr.encoder.beats_encoder as host  # type: ignore[import-untyped]
 import torch
 from torch import Tensor
 
@@ -39,6 +39,7 @@ def _each_repeated(x: Tensor, lengths: Tensor, least: int) -> tuple[Tensor, Tens
 
 @stands_in(encoder.BeatsEncoder)
 class BeatsEncoder(base.Encoder, host.BeatsEncoder):
+    min_input_length_at_16khz: int
     forward_padding_mask = host.BeatsEncoder.forward_padding_mask
 
     def _trimmed(self, x: Tensor, lengths: Tensor) -> Tensor:

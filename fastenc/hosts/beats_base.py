@@ -24,19 +24,21 @@ class Encoder(Hosted, encoder.BeatsEncoder):
     def _adopt(self) -> None:
         super()._adopt()
         # Weight norm leaves a product behind, which deepcopy refuses. A call of that layer computes it anew.
+        module: Any
         for module in self.encoder.modules():
             if "weight_v" in module._parameters and "weight" in vars(module):
                 module.weight = module.weight.detach()
 
     def _layer_count(self) -> int:
         # The stack may have been wrapped since it was converted.
-        return next(len(part.layers) for part in self.encoder.modules() if "layers" in part._modules)
+        parts: Any = self.encoder.modules()
+        return next(len(part.layers) for part in parts if "layers" in part._modules)
 
     # Checkpoints are the host's business.
     def reload_pretrained_parameters(self) -> None:
         self._host.reload_pretrained_parameters(self)
 
-    def _load_from_state_dict(self, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, *args: Any) -> None:
         self._host._load_from_state_dict(self, *args)
 
 

@@ -1,8 +1,10 @@
 """ESPnet's contextual block Transformer, on fastenc."""
 
+from types import SimpleNamespace
 from typing import Any
 
-import espnet2.asr.encoder.contextual_block_transformer_encoder as host
+import espnet2.asr.encoder.contextual_block_transformer_encoder as host  # type: ignore[import-untyped]
+import torch
 from torch import Tensor, nn
 
 from fastenc.hosts.hosted import Hosted, stands_in
@@ -27,6 +29,16 @@ class MultiSequential(Hosted, core.Layers, _MultiSequential):
 def _convolutions_of(embed: Any) -> tuple[tuple[int, int], ...]:
     subsamples = isinstance(embed, host.Conv2dSubsamplingWOPosEnc)
     return tuple(zip(embed.kernels, embed.strides, strict=True)) if subsamples else ()
+
+
+def _strides_mask() -> bool:
+    """Whether this release, as 202511 does, counts a frame as valid when only its first input is."""
+    subsampler = SimpleNamespace(conv=nn.Identity(), out=nn.Identity(), kernels=[3], strides=[2])
+    x, mask = torch.zeros(1, 3, 1, device="cpu"), torch.arange(7, device="cpu").view(1, 1, 7) < 3
+    return int(host.Conv2dSubsamplingWOPosEnc.forward(subsampler, x, mask)[1].sum()) == 2
+
+
+_STRIDES_MASK = _strides_mask()
 
 
 def _first_of(embed: Any) -> Any:
@@ -64,10 +76,16 @@ class ContextualBlockTransformerEncoder(
         return None
 
     def forward_train(self, xs_pad: Tensor, ilens: Tensor, prev_states: Any = None) -> Any:
-        if self.training and getattr(self.encoders, "layer_drop_rate", 0):
+        if self.training and getattr(self.encoders, "layer_drop_rate", None):
             children.defer(self, "layer_drop_rate is set")
             return self._host.forward_train(self, xs_pad, ilens, prev_states)
         return super().forward_train(xs_pad, ilens, prev_states)
+
+    def _padded_counts(self, lengths: Tensor, width: int) -> Tensor:
+        if not _STRIDES_MASK:
+            return super()._padded_counts(lengths, width)
+        factor = receptive_field(self._convolutions)[1]
+        return (-(-lengths // factor)).clamp(max=embedding.subsampled(width, self._convolutions))
 
     def _feature_axes(self, x: object) -> list[int | str]:
         if self._tokens:

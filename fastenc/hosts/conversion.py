@@ -87,7 +87,7 @@ def convert(root: object) -> list[Found]:
         if not fast and (hosted := _hosted_class(module)) is not None:
             fast = (reason := obstacle(module, hosted)) is None
             if fast:
-                module.__class__ = hosted if type(module) is hosted._host else mixed(type(module), hosted)
+                module.__class__ = hosted if type(module) is hosted._host else mixed(type(module), hosted)  # type: ignore[arg-type]
                 hosted._adopt(module)  # type: ignore[arg-type]
         if reason or (fast and not inside):
             found.append(Found(path, type(module).__name__, reason))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import speechbrain.lobes.models.ECAPA_TDNN as host
+import speechbrain.lobes.models.ECAPA_TDNN as host  # type: ignore[import-untyped]
 from torch import nn
 
 from fastenc.hosts.hosted import Hosted, stands_in

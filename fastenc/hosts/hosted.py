@@ -65,7 +65,7 @@ def obstacle(module: nn.Module, hosted: type[Hosted]) -> str | None:
 
 
 @cache
-def mixed(original: type[nn.Module], hosted: type[Hosted]) -> type[Hosted]:
+def mixed(original: Any, hosted: Any) -> type[Hosted]:
     """For a user's subclass of the host's class: the same, with fastenc's methods beneath its own."""
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
@@ -75,5 +75,5 @@ def mixed(original: type[nn.Module], hosted: type[Hosted]) -> type[Hosted]:
     return type(original.__name__, (original, hosted), members)
 
 
-def _blank(original: type[nn.Module], hosted: type[Hosted]) -> Hosted:
+def _blank(original: Any, hosted: Any) -> Hosted:
     return object.__new__(mixed(original, hosted))

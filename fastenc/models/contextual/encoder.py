@@ -19,7 +19,7 @@ from fastenc.models.checks import (
 )
 from fastenc.models.contextual.chunks import StreamState, encode_chunk
 from fastenc.models.contextual.core import Layers
-from fastenc.models.contextual.embedding import SUBSAMPLERS, make_input_layer
+from fastenc.models.contextual.embedding import SUBSAMPLERS, make_input_layer, subsampled
 from fastenc.models.contextual.layer import ContextualBlockEncoderLayer
 from fastenc.models.contextual.positions import StreamPositionalEncoding
 from fastenc.models.contextual.stages import encode_utterances
@@ -143,6 +143,10 @@ class ContextualBlockTransformerEncoder(nn.Module):
     ) -> tuple[Tensor, Tensor, StreamState | None]:
         """One chunk of each stream: the frames that are now ready, their counts, and the next call's state."""
         return encode_chunk(self, xs_pad, self._checked(xs_pad, ilens), prev_states, is_final)
+
+    def _padded_counts(self, lengths: Tensor, width: int) -> Tensor:
+        """The frames that upstream reports for each item of a padded batch."""
+        return subsampled(lengths, self._convolutions)
 
     def _feature_axes(self, x: object) -> list[int | str]:
         """What must follow time in the shape of the input `x`."""

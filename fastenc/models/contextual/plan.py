@@ -47,11 +47,19 @@ def plan_whole(frames: Layout, keys: Layout) -> Whole:
 
 
 def plan_utterances(
-    lengths: Tensor, width: int, convolutions: Convolutions, geometry: Geometry, alone: bool
+    lengths: Tensor,
+    width: int,
+    convolutions: Convolutions,
+    geometry: Geometry,
+    alone: bool,
+    counts: Tensor | None = None,
 ) -> tuple[Embedding, Whole | Cut, Output]:
-    """Unless each utterance is computed `alone`, padding counts as speech, as it does upstream."""
+    """Unless each utterance is computed `alone`, padding counts as speech, as it does upstream.
+
+    `counts` are the frames to mask by and to report, where a host has its own rule for them.
+    """
     embedding = Embedding.plan(lengths if alone else torch.full_like(lengths, width), width, convolutions)
-    frames, counts = embedding.frames, subsampled(lengths, convolutions)
+    frames, counts = embedding.frames, subsampled(lengths, convolutions) if counts is None else counts
     output = Output.plan(frames, subsampled(width, convolutions), counts)
     if not geometry.size or frames.longest <= geometry.size:
         return embedding, plan_whole(frames, frames if alone else frames.prefix(counts)), output

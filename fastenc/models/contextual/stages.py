@@ -54,9 +54,11 @@ def silence(encoder: Any, x: Tensor, width: int) -> Tensor:
 
 
 def encode_utterances(encoder: Any, x: Tensor, lengths: Tensor, alone: bool) -> tuple[Tensor, Tensor]:
-    plans = plan_utterances(lengths, x.shape[1], encoder._convolutions, encoder.geometry(), alone)
+    width, convolutions = x.shape[1], encoder._convolutions
+    counts = None if alone else encoder._padded_counts(lengths, width)
+    plans = plan_utterances(lengths, width, convolutions, encoder.geometry(), alone, counts)
     embedding, plan, output = transfer.upload(plans, x.device)
     if not embedding.frames.rows:
         return silence(encoder, x, output.width), output.lengths
-    frames = embed(encoder.embed, x, embedding, bool(encoder._convolutions))
+    frames = embed(encoder.embed, x, embedding, bool(convolutions))
     return emit(encoder, transform(encoder, frames, embedding.frames, plan), output), output.lengths

@@ -10,6 +10,7 @@ of logits is made, folded into an online softmax and both moments, and dropped. 
 so that every reduction over time stays inside a warp.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -33,6 +34,8 @@ def _attentive_pool(
     weight: tl.tensor,
     norm: BatchNorm,
     out: tl.tensor,
+    raw: tl.tensor,
+    totals: tl.tensor,
     layout: tl.tuple,
     floor: float,
     C: tl.constexpr,
@@ -57,7 +60,9 @@ def _attentive_pool(
         peak, decay, weights = common.softmax_step(peak, logits)
         frames = tl.trans(common.load_tile(x + (start + t) * C, t < length, c, C)).to(tl.float32)
         mass, mean, spread = common.merge_moments(mass * decay, mean, spread * decay, weights, frames)
-    store_moments(out + item * 2 * C, c, mean, spread / mass, floor, pending, norm, C)
+    store_moments(out, raw, item, c, mean, spread / mass, floor, pending, norm, C)
+    if totals is not None:
+        tl.store(totals + item * C + c, peak + tl.log2(mass), mask=c < C)
 
 
 def attentive_pool(
@@ -68,15 +73,27 @@ def attentive_pool(
     pending: BatchNorm | None,
     norm: BatchNorm | None,
     floor: float,
+    dtype: torch.dtype,
+    kept: tuple[Tensor, ...] | None = None,
 ) -> Tensor:
     channels, width = layer.weight.shape
     side = tile_side(width)
     tile = next(tile for size, tile in _TILES.items() if side * x.element_size() <= size)._replace(k=side)
-    out = x.new_empty(layout.items, 2 * channels)
+    out = x.new_empty(layout.items, 2 * channels, dtype=dtype)
     launch(
         _attentive_pool,
         (layout.items * cdiv(channels, tile.m),),
-        *(x, pending, hidden, layer.weight.to(hidden.dtype), norm, out, layout.spans, floor),
+        *(
+            x,
+            pending,
+            hidden,
+            layer.weight.to(hidden.dtype),
+            norm,
+            out,
+            *(kept or (None, None)),
+            layout.spans,
+            floor,
+        ),
         C=channels,
         A=width,
         PRECISION=dot_precision(x.dtype, convolution=True),

@@ -20,6 +20,16 @@ _STRETCH, _FRAMES, _CHANNELS = 512, 32, 64
 
 
 @triton.jit
+def gate_of(hidden: tl.tensor, layer: Dense, c: tl.tensor, C: tl.constexpr, H: tl.constexpr) -> tl.tensor:
+    logits = common.load_vector(layer.bias, c, C)
+    for first in range(0, H, c.shape[0]):
+        h = first + tl.arange(0, c.shape[0])
+        weight = common.load_tile(layer.weight + c * H, c < C, h, H).to(tl.float32)
+        logits += tl.sum(weight * common.load_vector(hidden, h, H)[None, :], 1)
+    return tl.sigmoid(logits)
+
+
+@triton.jit
 def _excite(
     x: tl.tensor,
     pending: BatchNorm,
@@ -40,13 +50,8 @@ def _excite(
     start, length = common.span(layout, item)
     begin = tl.program_id(1) * STRETCH
     if begin < length:
-        logits = common.load_vector(layer.bias, c, C)
-        for first in range(0, H, BC):
-            h = first + tl.arange(0, BC)
-            weight = common.load_tile(layer.weight + c * H, c < C, h, H).to(tl.float32)
-            logits += tl.sum(weight * common.load_vector(hidden + item * H, h, H)[None, :], 1)
+        gate = gate_of(hidden + item * H, layer, c, C, H)
         scale, shift = common.scale_and_shift(pending, c, C)
-        gate = tl.sigmoid(logits)
         scale, shift = (gate * scale)[None, :], (gate * shift)[None, :]
         for first in tl.range(begin, tl.minimum(begin + STRETCH, length), BT, num_stages=3):
             t = first + tl.arange(0, BT)

@@ -21,6 +21,8 @@ _FRAMES, _CHANNELS = 64, 64
 @triton.jit
 def store_moments(
     out: tl.tensor,
+    raw: tl.tensor,
+    item: int,
     c: tl.tensor,
     mean: tl.tensor,
     variance: tl.tensor,
@@ -29,7 +31,11 @@ def store_moments(
     norm: BatchNorm,
     C: tl.constexpr,
 ) -> None:
-    """Store `norm([mean, deviation])` of `pending(x)`, given the moments of x."""
+    """Store `norm([mean, deviation])` of `pending(x)`, given the moments of x, which backward keeps in `raw`."""
+    out += item * 2 * C
+    if raw is not None:
+        tl.store(raw + item * 2 * C + c, mean, mask=c < C)
+        tl.store(raw + item * 2 * C + C + c, variance, mask=c < C)
     scale, shift = common.scale_and_shift(pending, c, C)
     deviation = tl.sqrt(tl.maximum(variance * scale * scale, floor, propagate_nan=tl.PropagateNan.ALL))
     mean = mean * scale + shift
@@ -44,6 +50,7 @@ def _moments(
     x: tl.tensor,
     pending: BatchNorm,
     out: tl.tensor,
+    raw: tl.tensor,
     layout: tl.tuple,
     floor: tl.tensor,  # Or None, which `float` would make Triton refuse.
     C: tl.constexpr,
@@ -64,14 +71,25 @@ def _moments(
             mass, mean, spread = common.merge_moments(mass, mean, spread, weights, tl.trans(frames))
     if floor is None:
         scale, shift = common.scale_and_shift(pending, c, C)
-        tl.store(out + item * C + c, tl.sum(total, 0) / length * scale + shift, mask=c < C)
+        mean = tl.sum(total, 0) / length
+        tl.store(out + item * C + c, mean * scale + shift, mask=c < C)
+        if raw is not None:
+            tl.store(raw + item * C + c, mean, mask=c < C)
     else:
-        store_moments(out + item * 2 * C, c, mean, spread / mass, floor, pending, None, C)
+        store_moments(out, raw, item, c, mean, spread / mass, floor, pending, None, C)
 
 
-def moments(x: Tensor, layout: Layout, pending: BatchNorm | None, floor: float | None) -> Tensor:
+def moments(
+    x: Tensor,
+    layout: Layout,
+    pending: BatchNorm | None,
+    floor: float | None,
+    kept: tuple[Tensor, ...] | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
     channels = x.shape[1]
-    out = x.new_empty(layout.items, channels if floor is None else 2 * channels)
-    grid = (layout.items * cdiv(channels, _CHANNELS),)
-    launch(_moments, grid, x, pending, out, layout.spans, floor, C=channels, BT=_FRAMES, BC=_CHANNELS)
+    if out is None:
+        out = x.new_empty(layout.items, channels if floor is None else 2 * channels)
+    grid, raw = (layout.items * cdiv(channels, _CHANNELS),), kept[0] if kept else None
+    launch(_moments, grid, x, pending, out, raw, layout.spans, floor, C=channels, BT=_FRAMES, BC=_CHANNELS)
     return out

@@ -1,7 +1,7 @@
 """The hidden layer of attentive pooling: out[t] = tanh(norm(relu(W @ pending(x[t]) + bias[item]))).
 
 x: (rows, C); W: (A, C), the first third of the layer's weight; bias: (items, A), which carries what the
-item's global mean and deviation add; out: (rows, A).
+item's global mean and deviation add; out: (rows, A). With no norm, it stops at the ReLU.
 
 A program owns a tile of one item's frames. A is small, so x is read once.
 """
@@ -43,16 +43,23 @@ def _pooling_hidden(
         y = tl.zeros((BM, BN), tl.float32)
         y = product(y, x_rows, t < length, w_rows, a < A, pending, None, C, BK, PRECISION)
         y += common.load_vector(layer.bias + item.to(tl.int64) * bias_stride, a, A)[None, :]
-        y = common.batch_norm(common.relu(y), norm, a, A)
-        common.store_tile(out + (start + t) * A, t < length, a, A, 2 * tl.sigmoid(2 * y) - 1)
+        y = common.relu(y)
+        if norm is not None:
+            y = 2 * tl.sigmoid(2 * common.batch_norm(y, norm, a, A)) - 1
+        common.store_tile(out + (start + t) * A, t < length, a, A, y)
 
 
 def pooling_hidden(
-    x: Tensor, layout: Layout, layer: Dense, pending: BatchNorm | None, norm: BatchNorm
+    x: Tensor,
+    layout: Layout,
+    layer: Dense,
+    pending: BatchNorm | None,
+    norm: BatchNorm | None,
+    kept: tuple[Tensor, ...] | None = None,
 ) -> Tensor:
     layer = layer.for_dot(x.dtype)
     width, channels = layer.weight.shape
-    out = x.new_empty(len(x), width)
+    out = layout.new_rows(x, width, cleared=kept is not None)
     tile = choose_tile(x, layout.items, layout.longest, width, channels, widest=128)
     tiles = cdiv(layout.longest, tile.m)
     launch(

@@ -93,6 +93,30 @@ def _convolve_on_chip(
     return total
 
 
+@triton.jit
+def window_of(layout: tl.tuple, windows: int, halo: int, BM: tl.constexpr) -> tl.tuple:
+    """The first row and the length of this program's item, and its window's first frame."""
+    start, length = common.span(layout, tl.program_id(0) // windows)
+    return start, length, tl.program_id(0) % windows * (BM - 2 * halo)
+
+
+@triton.jit
+def has_work(first: int, length: int, halo: int) -> tl.tensor:
+    """A later window has work only if the one before it stopped short of the item's end."""
+    return (first == 0) | (first + 2 * halo < length)
+
+
+@triton.jit
+def sound_rows(first: int, length: int, halo: int, BM: tl.constexpr) -> tl.tensor:
+    """The rows of a window that are its own. Each frame is sound in exactly one window."""
+    r = tl.arange(0, BM)
+    return (first + r < length) & ((r >= halo) | (first == 0)) & ((r < BM - halo) | (first + BM >= length))
+
+
+def window_count(layout: Layout, halo: int) -> int:
+    return max(1, cdiv(layout.longest - 2 * halo, WINDOW - 2 * halo))
+
+
 @triton.jit(do_not_specialize=["windows", "dilation"])
 def _res2net(
     x: tl.tensor,
@@ -114,13 +138,10 @@ def _res2net(
 ) -> None:
     channels: tl.constexpr = (STEPS + 1) * WIDTH
     halo = STEPS * (TAPS // 2) * dilation
-    first = tl.program_id(0) % windows * (BM - 2 * halo)
-    start, length = common.span(layout, tl.program_id(0) // windows)
-    # A later window has work only if the one before it stopped short of the item's end.
-    if (first == 0) | (first + 2 * halo < length):
+    start, length, first = window_of(layout, windows, halo, BM)
+    if has_work(first, length, halo):
         r, c = tl.arange(0, BM), tl.arange(0, BN)
-        live = first + r < length
-        sound = live & ((r >= halo) | (first == 0)) & ((r < BM - halo) | (first + BM >= length))
+        live, sound = first + r < length, sound_rows(first, length, halo, BM)
         x += (start + first) * channels
         out += (start + first) * channels
         kept = common.batch_norm(common.load_tile(x + r * channels, sound, c, WIDTH), pending, c, WIDTH)
@@ -186,8 +207,7 @@ def res2net(
         num_warps=1,
     )
 
-    halo = steps * (taps // 2) * dilation
-    windows = max(1, cdiv(layout.longest - 2 * halo, WINDOW - 2 * halo))
+    windows = window_count(layout, steps * (taps // 2) * dilation)
     programs = layout.items * windows
     if x.dtype == torch.float32:
         scratch = x.new_empty(programs, WINDOW, width)

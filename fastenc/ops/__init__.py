@@ -3,7 +3,19 @@
 from fastenc.ops.beats import add_norm, kaldi_fbank, mlp, patch_embed, position_conv, relative_attention
 from fastenc.ops.convolution import batch_norm, conv1d
 from fastenc.ops.dense import dropout, linear
-from fastenc.ops.tdnn import attentive_pool, excite, moments, pooling_hidden, res2net
+from fastenc.ops.tdnn import (
+    attentive_pool,
+    excite,
+    fuses,
+    moments,
+    pooling_hidden,
+    pooling_layer,
+    rectify,
+    res2net,
+    res2net_steps,
+    squeeze_excite,
+    statistics,
+)
 from fastenc.ops.transformer import (
     add_positions,
     assemble,
@@ -31,6 +43,7 @@ __all__ = [
     "encode_waveform",
     "excite",
     "feed_forward",
+    "fuses",
     "kaldi_fbank",
     "layer_norm",
     "linear",
@@ -38,11 +51,16 @@ __all__ = [
     "moments",
     "patch_embed",
     "pooling_hidden",
+    "pooling_layer",
     "position_conv",
     "project_norm",
     "qkv",
+    "rectify",
     "relative_attention",
     "res2net",
+    "res2net_steps",
+    "squeeze_excite",
+    "statistics",
     "subsample",
     "take_rows",
 ]

@@ -1,21 +1,77 @@
 """The ops of ECAPA-TDNN. Activations are contiguous rows × channels, already in the compute dtype.
 
 A `pending` BatchNorm belongs to the layer that made `x`. Its GEMM had no epilogue for it, so the op that reads
-`x` next applies it.
+`x` next applies it. In training its mean and variance are those of the batch: differentiable results of the op that
+made `x`. So one forward serves both modes, and a normalised copy is rarely written or saved.
+
+`res2net`, `excite` and `pooling_hidden` keep nothing for backward. Their work is done in training by `res2net_steps`,
+`squeeze_excite` and `pooling_layer`.
 """
 
 from types import ModuleType
 
+import torch
 from torch import Tensor
 
+from fastenc import settings
+from fastenc.kernels import runtime
 from fastenc.layout import Layout
-from fastenc.ops.dispatch import over, run
+from fastenc.ops.convolution import batch_norm
+from fastenc.ops.dense import linear, operand
+from fastenc.ops.dispatch import over, recording, run
+from fastenc.ops.library import register
 from fastenc.parameters import BatchNorm, Dense
+from fastenc.precision import cast, wide
 from fastenc.reference.attentive_pool import attentive_pool as _attentive_pool
+from fastenc.reference.batch_norm import Affine
 from fastenc.reference.excite import excite as _excite
 from fastenc.reference.moments import moments as _moments
 from fastenc.reference.pooling_hidden import pooling_hidden as _pooling_hidden
+from fastenc.reference.pooling_layer import pooling_layer as _pooling_layer
+from fastenc.reference.rectify import rectify as _rectify
 from fastenc.reference.res2net import res2net as _res2net
+from fastenc.reference.res2net_steps import res2net_steps as _res2net_steps
+from fastenc.reference.squeeze_excite import squeeze_excite as _squeeze_excite
+from fastenc.reference.statistics import statistics as _statistics
+from fastenc.symbolic import symbolic, untraced
+
+register(_attentive_pool, _moments, _pooling_hidden, _pooling_layer, _rectify)
+register(_res2net, _res2net_steps, _squeeze_excite, _statistics)
+
+
+@untraced
+def _has_kernels(device: torch.device) -> bool:
+    return not isinstance(runtime.probe(device), str)
+
+
+def fuses(x: Tensor) -> bool:
+    """Whether kernels may run. Where none do, PyTorch's own BatchNorm makes the fewest passes over a batch."""
+    return settings.current.backend != "reference" and _has_kernels(x.device)
+
+
+def statistics(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and biased variance over all rows."""
+    return run(_statistics, x.contiguous())
+
+
+def rectify(x: Tensor, source: Layout, target: Layout, layer: Dense, dilation: int) -> tuple[Tensor, ...]:
+    """`relu(layer(x))`, mirrored at each item's ends, and its `statistics`. The target has no padding."""
+    return run(_rectify, operand(x), source, target, layer, dilation)
+
+
+def res2net_steps(
+    x: Tensor,
+    layout: Layout,
+    layers: tuple[Dense, ...],
+    norms: tuple[BatchNorm | Affine, ...],
+    dilation: int,
+    pending: BatchNorm | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The chain, and (n, 2, width) statistics for the n norms that measure the batch, which then has no padding."""
+    halo = (layers[0].weight.shape[2] - 1) * dilation // 2
+    args = x.contiguous(), layout, layers, norms, dilation, pending
+    out, measured = run(_res2net_steps, *args, limits=lambda k: over("a step's halo", halo, k.MAX_HALO))
+    return out, measured.detach()
 
 
 def res2net(
@@ -27,6 +83,8 @@ def res2net(
     pending: BatchNorm | None = None,
 ) -> Tensor:
     """The whole chain of convolutions, each with ReLU and BatchNorm. The steps share their shapes and epsilon."""
+    if recording(x, layers, norms, pending) and fuses(x):
+        return res2net_steps(x, layout, layers, norms, dilation, pending)[0]
     width, _, taps = layers[0].weight.shape
 
     def limits(kernel: ModuleType) -> str | None:
@@ -55,9 +113,47 @@ def excite(
     out: Tensor | None = None,
 ) -> Tensor:
     """Gate each item's channels and add the residual. `residual` and `out` may be columns of a wider buffer."""
-    if residual is not None and residual.stride(1) != 1:
-        residual = residual.contiguous()
-    return run(_excite, x.contiguous(), layout, hidden.contiguous(), layer, pending, residual, out)
+    return run(_excite, x.contiguous(), layout, hidden.contiguous(), layer, pending, _by_rows(residual), out)
+
+
+def _by_rows(x: Tensor | None) -> Tensor | None:
+    return x if x is None or x.stride(1) == 1 else x.contiguous()
+
+
+def squeeze_excite(
+    x: Tensor,
+    frames: Layout,
+    valid: Layout,
+    squeeze: Dense,
+    expand: Dense,
+    pending: BatchNorm | None = None,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`excite`, by the mean of each item's `valid` frames. Only eager inference writes to `out`."""
+    if symbolic() or recording(x, squeeze, expand, pending, residual):
+        return run(
+            _squeeze_excite, x.contiguous(), frames, valid, squeeze, expand, pending, _by_rows(residual)
+        )
+    hidden = linear(moments(x, valid, pending), squeeze, convolution=True, relu=True)
+    return excite(x, frames, hidden, expand, pending, residual, out)
+
+
+def pooling_layer(
+    x: Tensor,
+    frames: Layout,
+    valid: Layout,
+    layer: Dense,
+    pending: BatchNorm | None,
+    floor: float | None,
+    measure: bool = False,
+) -> tuple[Tensor, ...]:
+    """The pooling's hidden layer up to its ReLU, and its `statistics` if it is to `measure` them.
+
+    Given a `floor` for the variance, the layer also reads the moments of each item's `valid` frames.
+    """
+    result = run(_pooling_layer, x.contiguous(), frames, valid, layer, pending, floor, measure)
+    return result if isinstance(result, tuple) else (result,)
 
 
 def pooling_hidden(
@@ -75,9 +171,14 @@ def attentive_pool(
     pending: BatchNorm | None,
     norm: BatchNorm | None,
     floor: float,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Each item's attention-weighted mean and deviation, then `norm`."""
-    args = x.contiguous(), layout, hidden.contiguous(), layer, pending, norm, floor
+    """Each item's attention-weighted mean and deviation, then `norm`, in `dtype` or that of `x`."""
+    dtype = dtype or x.dtype
+    if norm is not None and recording(x, hidden, layer, pending, norm):
+        pooled = attentive_pool(x, layout, hidden, layer, pending, None, floor, wide(x.dtype))
+        return cast(batch_norm(pooled, norm), dtype)
+    args = x.contiguous(), layout, hidden.contiguous(), layer, pending, norm, floor, dtype
     return run(
         _attentive_pool, *args, limits=lambda k: over("the hidden size", hidden.shape[1], k.MAX_HIDDEN)
     )

@@ -26,10 +26,11 @@ def attentive_pool(
     pending: BatchNorm | None,
     norm: BatchNorm | None,
     floor: float,
+    dtype: torch.dtype,
 ) -> Tensor:
     size, hidden = channel_slab(x), hidden.to(host.product_dtype(hidden))
     parts = zip(x.split(size, 1), layer.weight.split(size), layer.bias.split(size), strict=True)
     slabs = [
         softmax_moments(part, layout, linear(hidden, Dense(w, b), convolution=True)) for part, w, b in parts
     ]
-    return batch_norm(mean_and_deviation(slabs, pending, floor), norm).to(x.dtype)
+    return batch_norm(mean_and_deviation(slabs, pending, floor), norm).to(dtype)

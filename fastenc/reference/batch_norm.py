@@ -6,6 +6,13 @@ from torch import Tensor
 from fastenc.parameters import BatchNorm
 from fastenc.precision import wide
 
+# The weight, bias and epsilon of a BatchNorm that measures the batch.
+Affine = tuple[Tensor, Tensor, float]
+
+
+def with_statistics(norm: Affine, mean: Tensor, variance: Tensor) -> BatchNorm:
+    return BatchNorm(norm[0], norm[1], mean, variance, norm[2])
+
 
 def scale_and_shift(norm: BatchNorm) -> tuple[Tensor, Tensor]:
     dtype = wide(norm.weight.dtype)

@@ -1,4 +1,4 @@
-"""The backward of n = (x − mean) · scale + bias, with scale = weight / sqrt(variance + eps), for every op that applies it.
+"""The backward of n = (x − mean) · scale + bias, with scale = weight / deviation, for every op that applies it.
 
 Given dn, dx = dn · scale, and all four of the norm's gradients follow from S₀ = Σ dn and S₁ = Σ dn · (x − mean):
 
@@ -20,7 +20,9 @@ from torch import Tensor
 from fastenc.kernels import common
 from fastenc.kernels.activations import activate
 from fastenc.kernels.backward.products import stretches
+from fastenc.kernels.parts import new_parts
 from fastenc.kernels.runtime import cdiv, launch
+from fastenc.layout import Layout
 from fastenc.parameters import BatchNorm
 
 _ROWS, _CHANNELS, _FINISHED = 32, 64, 32
@@ -28,11 +30,7 @@ _ROWS, _CHANNELS, _FINISHED = 32, 64, 32
 
 @triton.jit
 def centre(norm: BatchNorm, c: tl.tensor, C: int) -> tl.tensor:
-    if norm is None:
-        mean = tl.zeros(c.shape, tl.float32)
-    else:
-        mean = common.load_vector(norm.mean, c, C)
-    return mean
+    return tl.zeros(c.shape, tl.float32) if norm is None else common.load_vector(norm.mean, c, C)
 
 
 @triton.jit
@@ -74,9 +72,9 @@ def _finish_norm(
     store_finished(out, finished(sums, parts, norm, c, C), c, C)
 
 
-def new_sums(x: Tensor, parts: int, wanted: Any) -> Tensor | None:
+def new_sums(x: Tensor, parts: int, wanted: Any, layout: Layout | None = None) -> Tensor | None:
     """Room for the partial sums of a norm of x, if any of its gradients is `wanted`."""
-    return x.new_empty(parts, 2, x.shape[1], dtype=torch.float32) if wanted and any(wanted) else None
+    return new_parts(x, layout, parts, 2, x.shape[1]) if wanted and any(wanted) else None
 
 
 def norm_gradients(sums: Tensor | None, norm: BatchNorm | None) -> tuple[Tensor | None, ...] | None:

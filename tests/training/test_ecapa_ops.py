@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from fastenc import ops
-from tests.support.ops import batch_norm, check_gradients, dense, every_dtype, every_layout, items
+from fastenc.layout import Layout
+from fastenc.reference.batch_norm import with_statistics
+from tests.support.ops import batch_norm, check, check_gradients, dense, every_dtype, items
 
 
 def finite(lengths, width, packed):
@@ -50,3 +52,114 @@ def test_batch_norm(fused, dtype, tanh):
         return ops.batch_norm(x, norm, tanh=tanh)
 
     check_gradients(op, torch.randn(150, 70), batch_norm(70), dtype=dtype, device=fused)
+
+
+def affine(width):
+    return torch.randn(width), torch.randn(width), 1e-5
+
+
+def normalised(norm, y, mean, variance):
+    return ops.batch_norm(y, with_statistics(norm, mean, variance))
+
+
+@every_dtype
+def test_statistics(fused, dtype):
+    def op(x):
+        return tuple(part.to(x.dtype) for part in ops.statistics(x))
+
+    check_gradients(op, torch.randn(150, 70) * torch.arange(150)[:, None] / 50 + 1, dtype=dtype, device=fused)
+
+
+def test_statistics_survive_a_large_mean(fused):
+    check(ops.statistics, torch.randn(200, 8) + 1000, dtype=torch.float32, device=fused)
+
+
+@every_dtype
+@pytest.mark.parametrize(("taps", "groups"), [(1, 1), (3, 2)])
+def test_rectify(fused, dtype, taps, groups):
+    def op(x, layout, layer, norm):
+        return normalised(norm, *ops.rectify(x, layout, layout, layer, 1))
+
+    args = *finite([131, 20], 24, True), dense(70, 24 // groups, taps), affine(70)
+    check_gradients(op, *args, dtype=dtype, device=fused)
+
+
+def steps(dilation):
+    def op(x, layout, layers, norms, pending):
+        out, statistics = ops.res2net_steps(x, layout, layers, norms, dilation, pending)
+        return out, statistics.to(x.dtype)
+
+    return op
+
+
+@every_dtype
+def test_res2net_measures_the_batch(fused, dtype):
+    layers, norms = tuple(dense(12, 12, 3) for _ in range(3)), (affine(12), batch_norm(12), affine(12))
+    args = *finite([140, 3], 48, True), layers, norms, batch_norm(48)
+    check_gradients(steps(4), *args, dtype=dtype, device=fused)
+
+
+def test_res2net_of_many_wide_windows(fused, monkeypatch):
+    monkeypatch.setattr("fastenc.kernels.res2net_steps.MAX_PARTS", 1)
+    args = torch.randn(129, 140), Layout.uniform(1, 129), (dense(70, 70, 2),), (affine(70),), None
+    check_gradients(steps(2), *args, dtype=torch.float32, device=fused)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_res2net_with_running_statistics(fused, frozen):
+    x, layout = finite([129, 1, 20], 24, False)
+    args = x, layout, (dense(8, 8, 5), dense(8, 8, 5)), (batch_norm(8), batch_norm(8)), 2, batch_norm(24)
+    options = {"rows": layout.inside, "frozen": lambda number: frozen and number > 0}
+    check_gradients(ops.res2net, *args, dtype=torch.float32, device=fused, **options)
+
+
+# Each dtype once, and each layout in fp32.
+each_case = pytest.mark.parametrize(
+    ("dtype", "packed", "bare"),
+    [
+        (torch.float32, True, True),
+        (torch.float32, False, False),
+        (torch.float16, True, False),
+        (torch.bfloat16, False, False),
+    ],
+)
+
+
+def shorter(frames, packed):
+    """The frames that statistics see."""
+    return frames if packed else frames.prefix((frames.lengths * 2 + 2) // 3)
+
+
+@each_case
+@pytest.mark.parametrize("floor", [None, 1e-12])
+def test_moments(fused, dtype, packed, bare, floor):
+    args = *finite([520 if bare else 70, 1, 9], 70, packed), None if bare else batch_norm(70), floor
+    check_gradients(ops.moments, *args, dtype=dtype, device=fused)
+
+
+@each_case
+def test_squeeze_excite(fused, dtype, packed, bare):
+    x, frames = finite([70, 1, 33], 70, packed)
+    extras = () if bare else (batch_norm(70), torch.randn_like(x))
+    args = x, frames, shorter(frames, packed), dense(67, 70), dense(70, 67), *extras
+    check_gradients(ops.squeeze_excite, *args, dtype=dtype, device=fused, rows=frames.inside)
+
+
+@each_case
+def test_pooling_layer(fused, dtype, packed, bare):
+    def op(x, frames, valid, layer, pending, norm):
+        found = ops.pooling_layer(x, frames, valid, layer, pending, None if bare else 1e-12, measure=packed)
+        return normalised(norm, *found) if packed else found[0]
+
+    x, frames = finite([70, 1, 30], 70, packed)
+    layer, pending = dense(20, 70 if bare else 210), None if bare else batch_norm(70)
+    args = x, frames, shorter(frames, packed), layer, pending, affine(20) if packed else None
+    check_gradients(op, *args, dtype=dtype, device=fused, rows=frames.inside)
+
+
+@each_case
+def test_attentive_pool(fused, dtype, packed, bare):
+    (x, layout), width = finite([70, 1, 30], 70, packed), 70 if bare else 20
+    norms = (None, None) if bare else (batch_norm(70), batch_norm(140))
+    args = x, layout, torch.randn(len(x), width), dense(70, width), *norms, 1e-12
+    check_gradients(ops.attentive_pool, *args, dtype=dtype, device=fused)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -13,9 +13,10 @@ from fastenc.errors import InputError
 from fastenc.layout import Layout, readable
 from fastenc.models import children
 from fastenc.models.checks import check_matches_weights, check_shape
+from fastenc.models.ecapa.running import Running
 from fastenc.parameters import BatchNorm
 from fastenc.precision import compute_dtype
-from fastenc.reference.batch_norm import batch_norm
+from fastenc.symbolic import symbolic
 
 
 def _upstream_counts(lengths: Tensor, width: int) -> Tensor:
@@ -35,7 +36,8 @@ def _intended_counts(lengths: Tensor, width: int) -> Tensor:
 
 def _checked(lengths: Tensor, items: int, device: torch.device) -> Tensor:
     check_shape("lengths", lengths, items)
-    lengths = transfer.for_planning(lengths if lengths.is_floating_point() else lengths.float(), device)
+    lengths = lengths if lengths.is_floating_point() else lengths.float()
+    lengths = lengths.detach().to(device) if symbolic() else transfer.for_planning(lengths, device)
     if readable(lengths):
         for item, length in enumerate(lengths.tolist()):
             if not 0 < length <= 1 + 1e-5:
@@ -54,26 +56,32 @@ class Clips:
     lengths: Tensor | None  # The user's own, for children that take them.
     alone: bool  # Whether each clip is computed as if it had no neighbours.
     lost: int  # Frames that convolutions of even size have taken from every clip.
+    running: Running = field(default_factory=Running)
 
     @staticmethod
     def plan(x: Tensor, width: int, lengths: Tensor | None, alone: bool, lost: int = 0) -> Clips:
         """For a batch of `width` frames, of which convolutions of even size have taken `lost`."""
-        left, packing = width - lost, None
-        frames = valid = Layout.uniform(len(x), left, transfer.planning_device(x.device))
+        items, left, packing = x.shape[0], width - lost, None
+        # A traced graph cannot read lengths, so the host has nothing to plan.
+        place = x.device if symbolic() else transfer.planning_device(x.device)
+        frames = valid = Layout.uniform(items, left, place)
         if lengths is not None and alone:
-            counts = _intended_counts(_checked(lengths, len(x), x.device), width) - lost
+            counts = _intended_counts(_checked(lengths, items, x.device), width) - lost
             frames = valid = Layout.tightest(counts.clamp(1, left), left)
             packing = None if frames.pitch == left else frames.rows_in_padded(left)
         elif lengths is not None:
-            valid = frames.prefix(_upstream_counts(_checked(lengths, len(x), x.device), left))
-        return Clips(*transfer.upload((frames, valid, packing), x.device), left, lengths, alone, lost)
+            valid = frames.prefix(_upstream_counts(_checked(lengths, items, x.device), left))
+        if place != x.device:
+            frames, valid, packing = transfer.upload((frames, valid, packing), x.device)
+        return Clips(frames, valid, packing, left, lengths, alone, lost)
 
     def shortened(self, lost: int) -> Clips:
         if not lost:
             return self
-        return Clips.plan(
+        clips = Clips.plan(
             self.frames.starts, self.width + self.lost, self.lengths, self.alone, self.lost + lost
         )
+        return replace(clips, running=self.running)
 
     @property
     def ragged(self) -> bool:
@@ -93,10 +101,12 @@ class Frames(NamedTuple):
         """From (batch, channels, time), which a convolution of even size may have shortened."""
         clips = clips.shortened(clips.width - batch.shape[2])
         rows = batch.transpose(1, 2).flatten(0, 1)
+        if not clips.frames.dense and torch.is_grad_enabled():  # Weight gradients sum over the padding too.
+            rows = torch.where(clips.frames.inside[:, None], rows, 0)
         return Frames(ops.take_rows(rows, clips.packing).to(compute_dtype(batch)), clips)
 
     def settled(self) -> Tensor:
-        return batch_norm(self.rows, self.pending)
+        return ops.batch_norm(self.rows, self.pending)
 
     def batch(self, like: Tensor | None = None) -> Tensor:
         """To (batch, channels, time). It is contiguous if `like` is, as a PyTorch layer's output would be."""
@@ -109,11 +119,19 @@ def enter(block: nn.Module, x: Tensor, channels: int, lengths: Tensor | None = N
     check_shape("x", x, "batch", channels, "time")
     check_matches_weights("x", x, block)
     check_not_empty(x, x.shape[2])
-    return Frames.of(x, children.handed(block) or Clips.plan(x, x.shape[2], lengths, alone=False))
+    if (clips := children.handed(block)) is not None:
+        return Frames.of(x, replace(clips, running=Running()))
+    return Frames.of(x, Clips.plan(x, x.shape[2], lengths, alone=False))
+
+
+def leave(y: Frames, like: Tensor) -> Tensor:
+    """A building block's output, for the input `like`."""
+    y.clips.running.update()
+    return y.batch(like)
 
 
 def check_not_empty(x: Tensor, width: int) -> None:
-    if not len(x) or not width:
+    if x.shape[0] == 0 or width == 0:
         raise InputError(f"x has shape {tuple(x.shape)}; expected at least one clip and one frame")
 
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from fastenc import ops
 from fastenc.models import children
-from fastenc.models.ecapa.clips import Frames, call_block, enter
+from fastenc.models.ecapa.clips import Frames, call_block, enter, leave
 from fastenc.models.ecapa.res2net import Res2NetBlock, res2net
 from fastenc.models.ecapa.tdnn import Conv1d, TDNNBlock, convolve, pointwise_of, tdnn
 
@@ -23,7 +23,7 @@ class SEBlock(nn.Module):
         self.sigmoid = nn.Sigmoid()
 
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
-        return _excite(self, enter(self, x, self._in_channels, lengths), None, None).batch(like=x)
+        return leave(_excite(self, enter(self, x, self._in_channels, lengths), None, None), x)
 
 
 class SERes2NetBlock(nn.Module):
@@ -50,19 +50,18 @@ class SERes2NetBlock(nn.Module):
         self.shortcut = Conv1d(in_channels, out_channels, 1) if in_channels != out_channels else None
 
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
-        return _se_res2net(self, enter(self, x, self._in_channels, lengths), None).batch(like=x)
+        return leave(_se_res2net(self, enter(self, x, self._in_channels, lengths), None), x)
 
 
 def _excite(block: SEBlock, x: Frames, residual: Tensor | None, out: Tensor | None) -> Frames:
     channels, layout = x.rows.shape[1], x.clips.frames
-    mean = ops.moments(x.rows, x.clips.valid, x.pending)
     squeeze = pointwise_of(block.conv1, channels)
     expand = squeeze and pointwise_of(block.conv2, len(squeeze.bias))
     usual = children.stock(block.relu, nn.ReLU) and children.stock(block.sigmoid, nn.Sigmoid)
     if usual and squeeze and expand and len(expand.bias) == channels:
-        hidden = ops.linear(mean, squeeze, convolution=True, relu=True)
-        return Frames(ops.excite(x.rows, layout, hidden, expand, x.pending, residual, out), x.clips)
-    gate = mean[..., None]
+        rows = ops.squeeze_excite(x.rows, layout, x.clips.valid, squeeze, expand, x.pending, residual, out)
+        return Frames(rows, x.clips)
+    gate = ops.moments(x.rows, x.clips.valid, x.pending)[..., None]
     for module in (block.conv1, block.relu, block.conv2, block.sigmoid):
         gate = children.call(module, gate)
     rows = x.settled() * gate[layout.item, :, 0].to(x.rows.dtype)

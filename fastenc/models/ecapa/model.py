@@ -13,6 +13,7 @@ from fastenc.models.ecapa.clips import Clips, Frames, check_not_empty
 from fastenc.models.ecapa.excitation import SERes2NetBlock, se_res2net
 from fastenc.models.ecapa.pooling import AttentiveStatisticsPooling, pool
 from fastenc.models.ecapa.tdnn import BatchNorm1d, Conv1d, TDNNBlock, pointwise_of, tdnn
+from fastenc.symbolic import symbolic
 
 
 class ECAPA_TDNN(nn.Module):
@@ -70,18 +71,19 @@ class ECAPA_TDNN(nn.Module):
         check_not_empty(x, x.shape[1])
         frames = Frames.of(x.mT, Clips.plan(x, x.shape[1], lengths, children.ignores_padding(self)))
         first, *blocks = self.blocks
-        frames = _aggregate(blocks, tdnn(first, frames), gradients=torch.is_grad_enabled())
+        frames = _aggregate(blocks, tdnn(first, frames), in_place=not (torch.is_grad_enabled() or symbolic()))
         pooled = pool(self.asp, self.asp_bn, tdnn(self.mfa, frames, defer=True))
+        frames.clips.running.update()
         if (layer := pointwise_of(self.fc, pooled.shape[1])) is not None:
             return ops.linear(pooled, layer, convolution=True)[:, None]
         return children.call(self.fc, pooled[..., None]).mT
 
 
-def _aggregate(blocks: list[nn.Module], x: Frames, gradients: bool) -> Frames:
+def _aggregate(blocks: list[nn.Module], x: Frames, in_place: bool) -> Frames:
     """Run the blocks in turn, and return all their outputs side by side."""
     widths = [block.out_channels for block in blocks if children.stock(block, SERes2NetBlock)]
-    # Autograd cannot follow writes into one buffer whose other columns it has saved.
-    joined = None if gradients or len(widths) < len(blocks) else x.rows.new_empty(len(x.rows), sum(widths))
+    # Autograd cannot follow writes into one buffer whose other columns it has saved, nor a tracer into a slice.
+    joined = x.rows.new_empty(len(x.rows), sum(widths)) if in_place and len(widths) == len(blocks) else None
     slots = [None] * len(blocks) if joined is None else joined.split(widths, 1)
     outputs = []
     for block, slot in zip(blocks, slots, strict=True):

@@ -1,6 +1,7 @@
 """The TDNN block, and the wrappers that give SpeechBrain's checkpoints their `conv.conv` and `norm.norm` keys."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +10,9 @@ from fastenc import ops
 from fastenc.errors import InputError
 from fastenc.models import children
 from fastenc.models.checks import check_at_least, check_multiple
-from fastenc.models.ecapa.clips import Clips, Frames, call_block, call_pointwise, enter
+from fastenc.models.ecapa.clips import Clips, Frames, call_block, call_pointwise, enter, leave
 from fastenc.parameters import BatchNorm, Dense
+from fastenc.reference.batch_norm import Affine, with_statistics
 from fastenc.reference.conv1d import reflect_index
 
 
@@ -75,7 +77,7 @@ class TDNNBlock(nn.Module):
         self.dropout = nn.Dropout1d(dropout)
 
     def forward(self, x: Tensor) -> Tensor:
-        return _tdnn(self, enter(self, x, self._in_channels), defer=False).batch(like=x)
+        return leave(_tdnn(self, enter(self, x, self._in_channels), defer=False), x)
 
 
 def check_reflection(width: int, pad: int) -> None:
@@ -108,11 +110,45 @@ def norm_of(wrapper: object, channels: int) -> BatchNorm | None:
     return None
 
 
-def ending_of(block: TDNNBlock, channels: int) -> BatchNorm | None:
-    """The block's BatchNorm, if that and a ReLU are all that follows its convolution."""
-    if children.stock(block.activation, nn.ReLU) and children.dropout_of(block.dropout, nn.Dropout1d) == 0:
-        return norm_of(block.norm, channels)
+def affine_of(wrapper: object, channels: int, x: Frames) -> Affine | None:
+    """The parameters of a stock BatchNorm that measures the batch, where kernels are to do that."""
+    if not (x.clips.frames.dense and ops.fuses(x.rows) and children.stock(wrapper, BatchNorm1d)):
+        return None
+    norm = wrapper.norm
+    if not (wrapper.skip_transpose and children.stock(norm, nn.BatchNorm1d)):
+        return None
+    weight, bias, measures = norm.weight, norm.bias, norm.training or norm.running_mean is None
+    if measures and children.ordinary(weight) and children.ordinary(bias) and weight.shape == (channels,):
+        return weight.contiguous(), bias.contiguous(), norm.eps
     return None
+
+
+def measured(
+    wrapper: Any, affine: Affine, clips: Clips, rows: Tensor, mean: Tensor, variance: Tensor
+) -> Frames:
+    """Rows whose norm is pending, with these statistics of them."""
+    clips.running.add(wrapper.norm, mean, variance, rows.shape[0])
+    return Frames(rows, clips, with_statistics(affine, mean, variance))
+
+
+def drops(block: TDNNBlock) -> bool:
+    return children.dropout_of(block.dropout, nn.Dropout1d) != 0
+
+
+def ends_plainly(block: TDNNBlock) -> bool:
+    """Whether a ReLU and the norm are all that follows the block's convolution."""
+    return children.stock(block.activation, nn.ReLU) and not drops(block)
+
+
+def ending_of(block: TDNNBlock, channels: int) -> BatchNorm | None:
+    """The frozen BatchNorm of a block that ends plainly."""
+    return norm_of(block.norm, channels) if ends_plainly(block) else None
+
+
+def _clips_after(wrapper: Conv1d, clips: Clips) -> Clips:
+    reach = wrapper.dilation * (wrapper.kernel_size - 1)
+    check_reflection(clips.width, reach // 2)
+    return clips.shortened(reach % 2)
 
 
 def convolve(wrapper: Conv1d, x: Frames, relu: bool = False, norm: BatchNorm | None = None) -> Frames:
@@ -120,31 +156,36 @@ def convolve(wrapper: Conv1d, x: Frames, relu: bool = False, norm: BatchNorm | N
     if layer is None:
         assert not relu
         return call_block(wrapper, Conv1d, x)
-    reach = wrapper.dilation * (wrapper.kernel_size - 1)
-    check_reflection(x.clips.width, reach // 2)
-    clips = x.clips.shortened(reach % 2)
+    clips = _clips_after(wrapper, x.clips)
     rows = ops.conv1d(
         x.settled(), x.clips.frames, clips.frames, layer, wrapper.dilation, reflect=True, relu=relu, norm=norm
     )
     return Frames(rows, clips)
 
 
+def normalise(wrapper: nn.Module, x: Frames) -> Frames:
+    """Run a child BatchNorm, or leave it pending."""
+    channels = x.rows.shape[1]
+    if (norm := norm_of(wrapper, channels)) is not None:
+        return Frames(x.rows, x.clips, norm)
+    if (affine := affine_of(wrapper, channels, x)) is not None:
+        return measured(wrapper, affine, x.clips, x.rows, *ops.statistics(x.rows))
+    if children.stock(wrapper, BatchNorm1d) and wrapper.skip_transpose and x.clips.frames.dense:
+        inner = wrapper.norm
+        if children.stock(inner, nn.BatchNorm1d) or children.stock(inner, nn.SyncBatchNorm):
+            return Frames(children.call(inner, x.rows), x.clips)  # With no transposes.
+    return call_pointwise(wrapper, x)
+
+
+def drop_channels(block: TDNNBlock, x: Frames) -> Frames:
+    return call_pointwise(block.dropout, x) if drops(block) else x
+
+
 def finish(block: TDNNBlock, x: Frames, activated: bool) -> Frames:
     """What follows the convolution, module by module."""
     if not activated:
         x = call_pointwise(block.activation, x)
-    wrapper = block.norm
-    if (norm := norm_of(wrapper, x.rows.shape[1])) is not None:
-        x = Frames(x.rows, x.clips, norm)
-    elif (
-        children.stock(wrapper, BatchNorm1d)
-        and children.stock(wrapper.norm, nn.BatchNorm1d)
-        and x.clips.frames.dense
-    ):
-        x = Frames(children.call(wrapper.norm, x.rows), x.clips)  # Batch statistics, with no transposes.
-    else:
-        x = call_pointwise(wrapper, x)
-    return x if children.dropout_of(block.dropout, nn.Dropout1d) == 0 else call_pointwise(block.dropout, x)
+    return drop_channels(block, normalise(block.norm, x))
 
 
 def _tdnn(block: TDNNBlock, x: Frames, defer: bool) -> Frames:
@@ -154,6 +195,10 @@ def _tdnn(block: TDNNBlock, x: Frames, defer: bool) -> Frames:
             return Frames(convolve(block.conv, x, relu=True).rows, x.clips, norm)
         return convolve(block.conv, x, relu=True, norm=norm)
     relu = layer is not None and children.stock(block.activation, nn.ReLU)
+    if layer is not None and relu and (affine := affine_of(block.norm, len(layer.bias), x)) is not None:
+        clips = _clips_after(block.conv, x.clips)
+        found = ops.rectify(x.settled(), x.clips.frames, clips.frames, layer, block.conv.dilation)
+        return drop_channels(block, measured(block.norm, affine, clips, *found))
     return finish(block, convolve(block.conv, x, relu), activated=relu)
 
 

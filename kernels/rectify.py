@@ -1,0 +1,21 @@
+"""y = relu(conv(x)), and the statistics of y for the BatchNorm that follows.
+
+The forward is the kernels of `linear` or `conv1d`, and of `statistics`. They are one op so that backward takes y
+through its statistics and its ReLU in one pass.
+"""
+
+from torch import Tensor
+
+from fastenc.kernels.conv1d import conv1d
+from fastenc.kernels.linear import linear
+from fastenc.kernels.statistics import statistics
+from fastenc.layout import Layout
+from fastenc.parameters import Dense
+
+
+def rectify(x: Tensor, source: Layout, target: Layout, layer: Dense, dilation: int) -> tuple[Tensor, ...]:
+    if layer.weight.shape[1:] == (x.shape[1], 1):
+        y = linear(x, layer.pointwise(), True, True, None)
+    else:
+        y = conv1d(x, source, target, layer, dilation, True, True, None, None)
+    return y, *statistics(y)

@@ -1,0 +1,30 @@
+"""Squeeze-excitation as a whole: the kernels of `moments`, `linear` and `excite`.
+
+They are one op so that backward writes dx once. The two layers have a row per item, and run in their weights' own
+dtype, which under autocast saves every cast.
+"""
+
+from torch import Tensor
+
+from fastenc.kernels.excite import excite
+from fastenc.kernels.linear import linear
+from fastenc.kernels.moments import moments
+from fastenc.layout import Layout
+from fastenc.parameters import BatchNorm, Dense
+
+
+def squeeze_excite(
+    x: Tensor,
+    frames: Layout,
+    valid: Layout,
+    squeeze: Dense,
+    expand: Dense,
+    pending: BatchNorm | None,
+    residual: Tensor | None,
+    kept: tuple[Tensor, ...] | None = None,
+) -> Tensor:
+    raw, mean, hidden = kept or (None, None, None)
+    mean = moments(x, valid, pending, None, None if raw is None else (raw,), mean)
+    hidden = linear(mean, squeeze, True, True, None, out=hidden)
+    out = frames.new_rows(x, x.shape[1], cleared=kept is not None)
+    return excite(x, frames, hidden, expand, pending, residual, out)

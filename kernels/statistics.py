@@ -1,0 +1,109 @@
+"""Each channel's mean and biased variance over all rows, in fp32.
+
+x: (rows, C). A program owns some channels of a stretch of rows, and writes their mean, variance and count to
+(parts, 3, C). A small launch merges the parts in a fixed order. E[x²] − E[x]² cancels, so both levels sum
+deviations from the mean of their first entries.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastenc.kernels import common
+from fastenc.kernels.backward.products import stretches
+from fastenc.kernels.runtime import cdiv, launch
+
+_ROWS, _CHANNELS, _MERGED = 32, 64, 32
+
+
+@triton.jit
+def store_part(
+    partial: tl.tensor,
+    part: int,
+    c: tl.tensor,
+    C: tl.constexpr,
+    mean: tl.tensor,
+    variance: tl.tensor,
+    count: tl.tensor,
+) -> None:
+    at = partial + part.to(tl.int64) * 3 * C + c
+    tl.store(at, mean, mask=c < C)
+    tl.store(at + C, variance, mask=c < C)
+    tl.store(at + 2 * C, count, mask=c < C)
+
+
+@triton.jit
+def merged(partial: tl.tensor, parts: int, c: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The mean and variance of all the parts. The first is not empty."""
+    origin = common.load_vector(partial, c, C)
+    mass = tl.zeros((32,), tl.float32)
+    total = tl.zeros((32, c.shape[0]), tl.float32)
+    squares = total
+    for first in range(0, parts, 32):
+        part = first + tl.arange(0, 32).to(tl.int64)
+        rows, live = partial + part * 3 * C, part < parts
+        count = tl.load(rows + 2 * C, mask=live, other=0.0)
+        moved = common.load_tile(rows, live, c, C) - origin[None, :]
+        mass += count
+        total += count[:, None] * moved
+        squares += count[:, None] * (common.load_tile(rows + C, live, c, C) + moved * moved)
+    return _from_sums(origin, tl.sum(total, 0), tl.sum(squares, 0), tl.sum(mass, 0))
+
+
+@triton.jit
+def _from_sums(origin: tl.tensor, total: tl.tensor, squares: tl.tensor, count: tl.tensor) -> tl.tuple:
+    moved = total / count
+    return origin + moved, common.relu(squares / count - moved * moved)
+
+
+@triton.jit(do_not_specialize=["rows", "length"])
+def _statistics(
+    x: tl.tensor,
+    partial: tl.tensor,
+    rows: int,
+    length: int,
+    C: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    stretch, c = common.item_channels(C, BN)
+    x += stretch * length * C
+    count, r = tl.minimum(rows - stretch * length, length).to(tl.int32), tl.arange(0, BM)
+    origin = tl.sum(common.load_tile(x + r * C, r < count, c, C).to(tl.float32), 0) / tl.minimum(count, BM)
+    total = tl.zeros((BM, BN), tl.float32)
+    squares = total
+    for first in tl.range(0, count, BM, num_stages=4):
+        live = first + r < count
+        values = common.load_tile(x + (first + r).to(tl.int64) * C, live, c, C).to(tl.float32)
+        moved = tl.where(live[:, None], values - origin[None, :], 0.0)
+        total += moved
+        squares += moved * moved
+    mean, variance = _from_sums(origin, tl.sum(total, 0), tl.sum(squares, 0), count)
+    store_part(partial, stretch, c, C, mean, variance, count.to(tl.float32))
+
+
+@triton.jit(do_not_specialize=["parts"])
+def _merge_statistics(
+    partial: tl.tensor, mean: tl.tensor, variance: tl.tensor, parts: int, C: tl.constexpr, BC: tl.constexpr
+) -> None:
+    c = tl.program_id(0) * BC + tl.arange(0, BC)
+    found = merged(partial, parts, c, C)
+    tl.store(mean + c, found[0], mask=c < C)
+    tl.store(variance + c, found[1], mask=c < C)
+
+
+def merge(partial: Tensor, mean: Tensor, variance: Tensor) -> None:
+    parts, _, channels = partial.shape
+    grid = (cdiv(channels, _MERGED),)
+    launch(_merge_statistics, grid, partial, mean, variance, parts, C=channels, BC=_MERGED)
+
+
+def statistics(x: Tensor) -> tuple[Tensor, Tensor]:
+    (rows, channels), across = x.shape, cdiv(x.shape[1], _CHANNELS)
+    count, length = stretches(x, rows, _ROWS, across, waves=6)
+    partial = x.new_empty(count, 3, channels, dtype=torch.float32)
+    launch(_statistics, (count * across,), x, partial, rows, length, C=channels, BM=_ROWS, BN=_CHANNELS)
+    mean, variance = partial.new_empty(channels), partial.new_empty(channels)
+    merge(partial, mean, variance)
+    return mean, variance

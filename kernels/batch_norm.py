@@ -31,7 +31,7 @@ def _batch_norm(
     row, live, c = output_tile(rows, C, BM, BN)
     y = common.batch_norm(common.load_tile(x + row * C, live, c, C), norm, c, C)
     if TANH:
-        y = activate(y, "tanh")
+        y = activate(y, "tanh")[0]
     common.store_tile(out + row * C, live, c, C, y)
 
 

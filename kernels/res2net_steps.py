@@ -86,11 +86,11 @@ def _res2net_step(
                 else:
                     scale, shift = _measured_affine(norm, unmerged, c, WIDTH)
                 last = common.load_tile(y - WIDTH + r * (STEPS * WIDTH), live, c, WIDTH)
-            finished = last.to(tl.float32) * scale[None, :] + shift[None, :]
+            finished = (last.to(tl.float32) * scale[None, :] + shift[None, :]).to(last.dtype)
             common.store_tile(out + r * channels, sound, c, WIDTH, finished)
             if bias is not None:
-                v = common.load_tile(x + WIDTH + r * channels, live, c, WIDTH).to(tl.float32)
-                v = common.batch_norm(v, pending, (part + 1) * WIDTH + c, channels)
+                v = common.load_tile(x + WIDTH + r * channels, live, c, WIDTH)
+                v = common.batch_norm(v, pending, (part + 1) * WIDTH + c, channels).to(last.dtype)
                 if norm is not None:
                     v += finished
                 common.store_tile(slot + r * WIDTH, live, c, WIDTH, v)
@@ -123,9 +123,9 @@ def step_plan(x: Tensor, layout: Layout, layers: tuple[Dense, ...], dilation: in
     return window_count(layout, (taps - 1) * dilation // 2), options
 
 
-def completed(norms: tuple[BatchNorm | Affine, ...], statistics: Tensor) -> list[BatchNorm]:
+def completed(norms: tuple[BatchNorm | Affine, ...], statistics: Tensor | None) -> list[BatchNorm]:
     """The norms, with their rows of `statistics` for those that measure."""
-    rows = iter(statistics.flatten(0, 1).unbind())
+    rows = iter(() if statistics is None else statistics.flatten(0, 1).unbind())
     return [n if isinstance(n, BatchNorm) else with_statistics(n, next(rows), next(rows)) for n in norms]
 
 

@@ -112,8 +112,7 @@ def _batch_norm_gradient(
         if x is not None:
             values = common.load_tile(x + row * C, row < rows, c, C).to(tl.float32)
             if TANH:
-                y = activate(values * scale[None, :] + shift[None, :], "tanh")
-                g *= 1 - y * y
+                g *= activate(values * scale[None, :] + shift[None, :], "tanh")[1]
             plain += g
             centred += g * (values - mean[None, :])
         common.store_tile(dx + row * C, row < rows, c, C, g * scale[None, :])

@@ -135,7 +135,7 @@ def _res2net_step_gradient(
             common.store_tile(dx + wide + r * channels, sound, k, WIDTH, dv * scale[None, :])
             inputs = _tile(x + wide + r * channels, sound, k, WIDTH)
             _sum_for(pending, pending_sums, dv, inputs, part * WIDTH + k, (part + 1) * WIDTH, channels)
-            inputs = inputs * scale[None, :] + shift[None, :]
+            inputs = (inputs * scale[None, :] + shift[None, :]).to(x.dtype.element_ty)
             if earlier is not None:
                 d_sum = _tile(grad + row * channels + before * WIDTH + r * channels, sound, k, WIDTH)
                 if norm is not None:
@@ -143,13 +143,17 @@ def _res2net_step_gradient(
                 common.store_tile(d_earlier + row * WIDTH + r * WIDTH, sound, k, WIDTH, d_sum)
                 last = _tile(y + row * inner + (before - 1) * WIDTH + r * inner, sound, k, WIDTH)
                 _sum_for(earlier, earlier_sums, d_sum, last, k, WIDTH, WIDTH)
-                inputs += common.batch_norm(last, earlier, k, WIDTH)
+                inputs += common.batch_norm(last, earlier, k, WIDTH).to(inputs.dtype)
             if norm is not None and v is not None:
                 common.store_tile(v + own + r * inner, sound, k, WIDTH, inputs)
 
 
 def keep(x: Tensor, layers: tuple[Dense, ...]) -> tuple[Tensor, ...]:
     return (x.new_empty(x.shape[0], len(layers) * layers[0].weight.shape[0]),)
+
+
+def unsaved(norms: tuple[BatchNorm | Affine, ...]) -> list[str]:
+    return ["result"] if all(isinstance(norm, BatchNorm) for norm in norms) else []
 
 
 def backward(
@@ -161,13 +165,13 @@ def backward(
     norms: tuple[BatchNorm | Affine, ...],
     dilation: int,
     pending: BatchNorm | None,
-    result: tuple[Tensor, Tensor],
+    result: tuple[Tensor, Tensor] | None,
     kept: tuple[Tensor, ...],
 ) -> dict[str, Any]:
     windows, options = forward.step_plan(x, layout, layers, dilation)
     programs, steps, width, y = layout.items * windows, len(layers), options["WIDTH"], kept[0]
     weights = channels_last(torch.stack([layer.weight for layer in layers]), x.dtype)
-    known = [None, *forward.completed(norms, result[1])]
+    known = [None, *forward.completed(norms, result and result[1])]
     measured = [False, *(not isinstance(norm, BatchNorm) for norm in norms)]
     summed = [False, *(m or any(w) for m, w in zip(measured[1:], wanted.norms, strict=True))]
     buffers = iter(new_parts(x, layout, sum(summed), programs, 2, width).unbind())

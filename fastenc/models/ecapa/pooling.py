@@ -108,10 +108,9 @@ def pool(pooling: nn.Module, normalise: nn.Module, x: Frames) -> Tensor:
         if (norm := norm_of(normalise, 2 * x.rows.shape[1])) is not None:
             return _pool(pooling, x, norm)
         # Clips' statistics are alike, so a norm over the batch would magnify their rounding.
-        pooled = _pool(pooling, x, None, wide(x.rows.dtype) if autocasting(x.rows) else None)[..., None]
+        pooled = _pool(pooling, x, None, wide(x.rows.dtype) if autocasting(x.rows) else None)
     else:
-        pooled = call_over_time(pooling, AttentiveStatisticsPooling, x, lengths=True, pools=True)
+        pooled = call_over_time(pooling, AttentiveStatisticsPooling, x, lengths=True, pools=True)[..., 0]
     if (affine := affine_of(normalise, pooled.shape[1], x)) is not None:
-        rows = pooled[..., 0]
-        return measured(normalise, affine, x.clips, rows, *ops.statistics(rows)).settled()
-    return children.call(normalise, pooled)[..., 0]
+        return measured(normalise, affine, x.clips, pooled, *ops.statistics(pooled)).settled()
+    return children.call(normalise, pooled[..., None])[..., 0]

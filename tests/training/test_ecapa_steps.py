@@ -1,0 +1,186 @@
+"""Training steps of ECAPA-TDNN and its blocks against SpeechBrain's."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import fastenc
+from fastenc import transfer
+from fastenc.testing.contract import relative_error
+from fastenc.testing.originals import original
+from tests.support.launches import launches
+from tests.support.models import Ecapa, assert_near, batch, each_alone, pair, small
+from tests.support.training import assert_same_step, loss_of, saved_bytes, step, unlaunched
+
+TINY = {"channels": [18, 24, 24, 40], "kernel_sizes": [5, 3, 3, 1], "dilations": [1, 2, 3, 1]}
+ONE_BLOCK = {"channels": [24, 24, 40], "kernel_sizes": [5, 3, 1], "dilations": [1, 2, 1]}
+LENGTHS = torch.tensor([1, 0.505, 0.3, 0.8])
+
+
+def clips(frames=20):
+    """Clips that differ, or the last norm would magnify rounding."""
+    return batch([frames] * 4) * torch.tensor([1, 3, 0.3, 2])[:, None, None] + 2 * torch.randn(4, 1, 20)
+
+
+def norms_of(model):
+    return [module for module in model.modules() if isinstance(module, nn.BatchNorm1d)]
+
+
+def assert_trains_alike(ours, theirs, device, x, *rest):
+    assert_same_step(step(ours, x.to(device), *rest), step(theirs, x, *rest))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        TINY,
+        ONE_BLOCK | {"global_context": False, "activation": nn.GELU, "groups": [2] * 3},
+        ONE_BLOCK | {"kernel_sizes": [4, 1, 2], "groups": [1, 3, 2]},
+    ],
+    ids=["usual", "gelu", "even"],
+)
+def test_a_step_on_a_padded_batch(device, options):
+    ours, theirs = (model.train() for model in pair(Ecapa, device, **options))
+    assert_trains_alike(ours, theirs, device, clips(), LENGTHS)
+
+
+def test_every_step_is_a_kernel():
+    with unlaunched():
+        assert fastenc.explain(small(Ecapa).train(), clips(), LENGTHS).fused
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        (fastenc.TDNNBlock, {"in_channels": 20, "out_channels": 18, "kernel_size": 2, "dilation": 3}),
+        (fastenc.Res2NetBlock, {"in_channels": 20, "out_channels": 20, "scale": 4, "dilation": 2}),
+        (fastenc.Res2NetBlock, {"in_channels": 20, "out_channels": 20, "scale": 2, "dropout": 0.5}),
+        (fastenc.SEBlock, {"in_channels": 20, "se_channels": 6, "out_channels": 20}),
+        (fastenc.AttentiveStatisticsPooling, {"channels": 20, "attention_channels": 6}),
+        (fastenc.SERes2NetBlock, {"in_channels": 20, "out_channels": 16, "res2net_scale": 2, "dropout": 0.3}),
+    ],
+)
+def test_blocks_alone_with_upstreams_channel_dropout(fused, kind, sizes):
+    x, results = torch.randn(2, 20, 24, device=fused), []
+    lengths = [] if kind in (fastenc.TDNNBlock, fastenc.Res2NetBlock) else [torch.tensor([0.3, 1]).to(fused)]
+    for block in pair(kind, **sizes):
+        torch.manual_seed(1)
+        results.append(step(block.to(fused).train(), x, *lengths))
+    assert_same_step(*results)
+
+
+def test_every_kind_of_norm_keeps_its_meaning(device):
+    models = pair(Ecapa, device, **ONE_BLOCK, res2net_scale=6)
+    for model in models:
+        chain = model.blocks[1].res2net_block.blocks
+        chain[4].norm = chain[3].norm
+        first, tdnn1, step1, step2, step3, _, tdnn2, mfa, hidden, _ = norms_of(model.train())
+        first.momentum = step1.momentum = None
+        tdnn1.momentum = 0.5
+        step2.eval(), hidden.eval()
+        step3.track_running_stats = False
+        mfa.running_mean = mfa.running_var = mfa.num_batches_tracked = None
+        mfa.eval()
+        tdnn2.requires_grad_(False)
+    for _ in range(2):
+        assert_trains_alike(*models, device, clips(8))
+
+
+def test_hooked_children_train(fused):
+    models = pair(Ecapa, fused, **ONE_BLOCK)
+    for model in models:
+        block = model.train().blocks[1]
+        for child in block.res2net_block, block.se_block.relu, block.tdnn2.norm.norm, model.asp.tdnn:
+            child.register_forward_hook(lambda module, args, y: y * 1.25)
+    assert_trains_alike(*models, fused, clips(8), LENGTHS)
+
+
+def test_sync_batch_norm_is_called_once_each_whatever_the_lengths(monkeypatch):
+    model, called = nn.SyncBatchNorm.convert_sync_batchnorm(small(Ecapa)).train(), []
+    monkeypatch.setattr(nn.SyncBatchNorm, "forward", lambda self, x: called.append(self) or x)
+    for lengths in None, torch.ones(4), LENGTHS:
+        called.clear()
+        with unlaunched():
+            model(clips(), lengths)
+        assert called == [module for module in model.modules() if isinstance(module, nn.SyncBatchNorm)]
+
+
+def test_one_value_per_channel_is_an_error(device):
+    with pytest.raises(ValueError, match="more than 1 value per channel"):
+        small(Ecapa, device, **ONE_BLOCK).train()(batch([8]).to(device))
+
+
+@pytest.mark.parametrize("captured", [False, True])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_eval_gradients_ignore_the_padding(device, captured, frozen, monkeypatch):
+    options = ONE_BLOCK | {"kernel_sizes": [5 if frozen else 1, 3, 1]}
+    ours, theirs = (model.requires_grad_(not frozen) for model in pair(Ecapa, device, **options))
+    x, counts = batch([20, 7], fill=torch.nan), [20, 7]
+    alone = copy.copy(theirs)
+    alone.forward = lambda x: each_alone(theirs, x, counts)
+    if captured:  # The host cannot see the lengths, so the padding keeps its rows.
+        monkeypatch.setattr(transfer, "capturing", lambda device: True)
+        monkeypatch.setattr("fastenc.layout.readable", lambda values: False)
+    assert_same_step(step(ours, x.to(device), torch.tensor(counts, device=device) / 20), step(alone, x))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_silence_gives_finite_gradients(device, training):
+    found = step(small(Ecapa, device, **ONE_BLOCK).train(training), torch.zeros(2, 8, 20, device=device))
+    assert all(tensor.isfinite().all() for tensor in found.values())
+
+
+def test_autocast_is_at_most_twice_as_far_off_as_upstream(fused):
+    ours, theirs = (model.to(fused).train() for model in pair(Ecapa, **ONE_BLOCK))
+    x = clips(40).to(fused)
+    exact = step(copy.deepcopy(theirs).double(), x.double())
+    with torch.autocast(fused.type, torch.bfloat16):
+        actual, expected = step(ours, x), step(theirs, x)
+
+    def error(found, chosen):
+        names = [name for name in exact if chosen in name]
+        return relative_error(
+            *(torch.cat([side[name].flatten() for name in names]) for side in (found, exact))
+        )
+
+    for chosen in "output", "d input", "conv.weight", "norm.weight", "running":
+        assert error(actual, chosen) <= 2 * error(expected, chosen), chosen
+
+
+def published(build, width=512):
+    with torch.device("meta"):
+        return build(80, channels=[width] * 4 + [3 * width]), torch.empty(32, 301, 80)
+
+
+def test_at_most_half_of_upstreams_bytes_are_saved():
+    with unlaunched():
+        assert saved_bytes(*published(Ecapa)) <= saved_bytes(*published(original(Ecapa))) / 2
+
+
+def step_launches(model, x):
+    with launches() as names, torch.enable_grad():
+        y = model(x)
+        torch.autograd.grad(y, [p for p in (x, *model.parameters()) if p.requires_grad], y)
+    return names
+
+
+def test_a_step_takes_at_most_235_launches():
+    names = step_launches(*published(Ecapa))
+    assert names.count("_res2net_step") == names.count("_res2net_step_gradient") == 3 * 8
+    assert len(names) + 2 <= 235  # The two in-place updates of running statistics return nothing to count.
+
+
+def test_frozen_weights_cost_no_weight_gradients():
+    model, x = published(Ecapa)
+    names = step_launches(model.eval().requires_grad_(False), x.requires_grad_())
+    assert not {"_filter_gradient", "_weight_gradient", "_pool_weight_gradient", "_finish_norm"} & {*names}
+
+
+def test_the_reference_path_has_second_derivatives():
+    x, results = clips(8).double().requires_grad_(), []
+    for model in pair(Ecapa, **ONE_BLOCK):
+        (first,) = torch.autograd.grad(loss_of(model.double().train()(x)), x, create_graph=True)
+        results.append(torch.autograd.grad(first.square().sum(), x)[0])
+    assert_near(*results)

@@ -18,7 +18,7 @@ from torch import Tensor
 from fastenc import relative
 from fastenc.kernels import common
 from fastenc.kernels.activations import sigmoid
-from fastenc.kernels.dropout import survives
+from fastenc.kernels.attention_marks import gains, mark_keys, new_marks, query_hashes
 from fastenc.kernels.runtime import Tile, cdiv, dot_precision, launch, target_of, tile_side
 from fastenc.layout import Layout
 from fastenc.parameters import Dropout
@@ -70,16 +70,14 @@ def table_rows(table: tl.tensor, first: int, REACH: tl.constexpr, BM: tl.constex
 @triton.jit
 def _walk(
     state: tl.tuple,
-    q: tl.tensor,
-    keys: tl.tensor,
-    hidden: tl.tensor,
+    queries: tl.tuple,
+    marks: tl.tensor,
     drop: Dropout,
-    numbers: tl.tensor,
     bias_rows: tl.tensor,
     gain: tl.tensor,
     begin: int,
     end: int,
-    length: int,
+    HIDING: tl.constexpr,
     WIDTH: tl.constexpr,
     HEAD: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -87,6 +85,7 @@ def _walk(
 ) -> tl.tuple:
     """Take in key tiles `begin` to `end`. The bias is `gain`, times the table's rows if they are given."""
     peak, mass, total = state
+    q, hashes, keys, length, count = queries
     n, d = tl.arange(0, BN), tl.arange(0, q.shape[1])
     for tile in range(begin, end):
         first = tile * BN
@@ -98,12 +97,14 @@ def _walk(
             logits += gain[:, None] * tl.load(bias_rows[:, None] + (first + n)[None, :]).to(tl.float32)
         elif gain is not None:
             logits += gain[:, None]
-        if hidden is not None:
-            visible &= tl.load(hidden + first + n, mask=visible, other=1) == 0
+        if HIDING:
+            visible = tl.load(marks + count + first + n, mask=visible, other=0) != 0
         peak, decay, weights = common.softmax_step(peak, tl.where(visible[None, :], logits, _MASKED))
         mass = mass * decay + tl.sum(weights, 1)
         if drop is not None:
-            weights = tl.where(survives(drop, numbers[:, None], (first + n)[None, :]), weights, 0.0)
+            weights *= gains(
+                drop, hashes[:, None], tl.load(marks + first + n, mask=first + n < length, other=0)[None, :]
+            )
         total = common.dot(weights.to(v.dtype), v, total * decay[:, None], PRECISION)
     return peak, mass, total
 
@@ -113,7 +114,7 @@ def _relative_attention(
     qkv: tl.tensor,
     out: tl.tensor,
     layout: tl.tuple,
-    hidden: tl.tensor,
+    marks: tl.tensor,
     table: tl.tensor,
     gate: Gate,
     gates: tl.tensor,
@@ -125,6 +126,7 @@ def _relative_attention(
     HEAD: tl.constexpr,
     REACH: tl.constexpr,
     FAR: tl.constexpr,
+    HIDING: tl.constexpr,
     PRECISION: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -140,18 +142,18 @@ def _relative_attention(
         live, last = first + r < length, tl.cdiv(length, BN)
         qkv += start * (3 * width) + head * HEAD
         q = common.load_tile(qkv + first.to(tl.int64) * (3 * width) + r * (3 * width), live, d, HEAD)
-        keys = qkv + width
-        if hidden is not None:
-            hidden += start
+        if marks is not None:
+            marks += start
         state = (
             tl.full((BM,), _MASKED, tl.float32),
             tl.zeros((BM,), tl.float32),
             tl.zeros((BM, BK), tl.float32),
         )
         numbers = (start + first + r) * HEADS + head
+        queries = q, r if drop is None else query_hashes(drop, numbers), qkv + width, length, rows
         if table is None:
             state = _walk(
-                state, q, keys, hidden, drop, numbers, None, None, 0, last, length, width, HEAD, PRECISION, BN
+                state, queries, marks, drop, None, None, 0, last, HIDING, width, HEAD, PRECISION, BN
             )
         else:
             gain = gate_of(q, gate, gates, numbers, live, head, HEAD) * common.LOG2_E
@@ -161,64 +163,20 @@ def _relative_attention(
                 near, past = near_tiles(first, last, REACH, BM, BN)
                 behind = gain * tl.load(table).to(tl.float32)
                 state = _walk(
-                    state,
-                    q,
-                    keys,
-                    hidden,
-                    drop,
-                    numbers,
-                    None,
-                    behind,
-                    0,
-                    near,
-                    length,
-                    width,
-                    HEAD,
-                    PRECISION,
-                    BN,
+                    state, queries, marks, drop, None, behind, 0, near, HIDING, width, HEAD, PRECISION, BN
                 )
             bias = table_rows(table, first, REACH, BM)
             state = _walk(
-                state,
-                q,
-                keys,
-                hidden,
-                drop,
-                numbers,
-                bias,
-                gain,
-                near,
-                past,
-                length,
-                width,
-                HEAD,
-                PRECISION,
-                BN,
+                state, queries, marks, drop, bias, gain, near, past, HIDING, width, HEAD, PRECISION, BN
             )
             if FAR:
                 ahead = gain * tl.load(table + 2 * REACH - 1).to(tl.float32)
                 state = _walk(
-                    state,
-                    q,
-                    keys,
-                    hidden,
-                    drop,
-                    numbers,
-                    None,
-                    ahead,
-                    past,
-                    last,
-                    length,
-                    width,
-                    HEAD,
-                    PRECISION,
-                    BN,
+                    state, queries, marks, drop, None, ahead, past, last, HIDING, width, HEAD, PRECISION, BN
                 )
         peak, mass, total = state
         if log_sums is not None:
             tl.store(log_sums + head.to(tl.int64) * rows + start + first + r, peak + tl.log2(mass), mask=live)
-        if drop is not None:
-            total *= drop.gain
         out += (start + first) * width + head * HEAD
         common.store_tile(out + r * width, live, d, HEAD, total / mass[:, None])
 
@@ -233,7 +191,9 @@ def _tile(qkv: Tensor, layout: Layout, heads: int, head: int) -> Tile:
     return Tile(128 if tall else 64, keys, depth, 8 if tall else 4, 3 if target.arch == 90 else 2)
 
 
-def constants(qkv: Tensor, layout: Layout, table: Tensor | None, heads: int) -> dict[str, Any]:
+def constants(
+    qkv: Tensor, layout: Layout, hidden: Tensor | None, table: Tensor | None, heads: int
+) -> dict[str, Any]:
     """What the kernels of both directions are compiled for."""
     reach = 0 if table is None else table.shape[2] // 2
     return {
@@ -241,6 +201,7 @@ def constants(qkv: Tensor, layout: Layout, table: Tensor | None, heads: int) -> 
         "HEAD": qkv.shape[1] // (3 * heads),
         "REACH": reach,
         "FAR": table is not None and layout.longest > reach - relative.MARGIN,
+        "HIDING": hidden is not None,
         "PRECISION": dot_precision(qkv.dtype, convolution=False),
     }
 
@@ -257,15 +218,17 @@ def relative_attention(
 ) -> Tensor:
     width = qkv.shape[1] // 3
     tile = _tile(qkv, layout, heads, width // heads)
+    if marks := kept[1:] if kept else new_marks(layout, hidden, drop):
+        mark_keys(marks[0], layout, hidden, drop)
     # The next layer's weight gradient reads the padding, even if nothing here needs a gradient.
     tiles, out = cdiv(layout.longest, tile.m), layout.new_rows(qkv, width)
     launch(
         _relative_attention,
         (layout.items * heads * tiles,),
-        *(qkv, out, layout.spans, hidden, table),
+        *(qkv, out, layout.spans, marks[0] if marks else None, table),
         *((None, gate) if isinstance(gate, Tensor) else (gate, None)),
         *(drop, kept[0] if kept else None, tiles, layout.rows),
-        **constants(qkv, layout, table, heads),
+        **constants(qkv, layout, hidden, table, heads),
         **tile.options(),
     )
     return out

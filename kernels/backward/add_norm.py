@@ -17,7 +17,7 @@ def keep(
 
 
 def unsaved(norm: LayerNorm | None, before: bool) -> list[str]:
-    return [] if norm is not None and before else ["result"]
+    return [] if norm is not None and before else ["first_result"]
 
 
 def backward(
@@ -27,7 +27,7 @@ def backward(
     norm: LayerNorm | None,
     before: bool,
     drop: Dropout | None,
-    result: Any,
+    first_result: Tensor,
     kept: tuple[Tensor, ...],
 ) -> dict[str, Any]:
     stream, operand = grad if isinstance(grad, tuple) else (grad, None)
@@ -35,7 +35,7 @@ def backward(
         dy = wanted.y and output_gradient(stream, wanted.y.dtype, False, drop=drop)[0]
         return {"y": dy, "residual": wanted.residual and (stream if scale == 1 else stream * scale)}
     if before:
-        total, grad = result[0], torch.zeros_like(stream) if operand is None else operand
+        total, grad = first_result, torch.zeros_like(stream) if operand is None else operand
         others = {"skip": stream}
     else:
         total, grad = kept[0], operand if stream is None else stream

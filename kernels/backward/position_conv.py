@@ -24,7 +24,7 @@ from fastenc.layout import Layout
 
 
 @triton.jit(do_not_specialize=["items", "share"])
-def _filter_gradient(
+def _tap_gradient(
     x: tl.tensor,
     dz: tl.tensor,
     partial: tl.tensor,
@@ -99,7 +99,7 @@ def _filters(x: Tensor, dz: Tensor, layout: Layout, depth: int, taps: int) -> Te
     count, share = stretches(x, layout.items, 1, tiles * groups)
     partial = x.new_empty(count, width, depth, taps, dtype=torch.float32)
     launch(
-        _filter_gradient,
+        _tap_gradient,
         (tiles, groups, count),
         *(x, dz, partial, layout.spans, layout.items, share),
         D=width,

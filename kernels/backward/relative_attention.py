@@ -4,9 +4,9 @@
     dgate[i] = Σ_j dS[i, j] · table[j − i];  dtable[n] = Σ_i gate[i] · dS[i, i + n].
 
 Two kernels share the work, so that each sum has one owner. In the first, a program owns a tile of queries and
-walks through the keys. It gives dq, the gate's gradients and its tiles' diagonal sums, and leaves δ and the
-gates for the second. There a program owns a tile of keys and walks through the queries. Its tiles are
-transposed, so that P and dS go from one product to the next in registers.
+walks through the keys. It gives dq, the gate's gradients and its tiles' diagonal sums, and leaves δ, the
+gates and the queries' hashes for the second. There a program owns a tile of keys and walks through the
+queries. Its tiles are transposed, so that P and dS go from one product to the next in registers.
 """
 
 from typing import Any
@@ -18,9 +18,9 @@ from torch import Tensor
 
 from fastenc import relative
 from fastenc.kernels import common
+from fastenc.kernels.attention_marks import gains, new_marks, query_hashes
 from fastenc.kernels.backward.diagonals import SUMS, new_sums, store_diagonals, strip_of, table_gradient
 from fastenc.kernels.backward.products import added
-from fastenc.kernels.dropout import survives, thinned
 from fastenc.kernels.relative_attention import constants, gate_of, half_gate, near_tiles, table_rows
 from fastenc.kernels.runtime import Tile, cdiv, launch, target_of, tile_side
 from fastenc.layout import Layout
@@ -34,20 +34,21 @@ _COPIES = tl.constexpr(relative.COPIES)
 def _walk_keys(
     dq: tl.tensor,
     queries: tl.tuple,
-    hidden: tl.tensor,
+    marks: tl.tensor,
     drop: Dropout,
     bias_rows: tl.tensor,
     level: tl.tensor,
     diagonals: tl.tensor,
     begin: int,
     end: int,
+    HIDING: tl.constexpr,
     WIDTH: tl.constexpr,
     HEAD: tl.constexpr,
     PRECISION: tl.constexpr,
     BN: tl.constexpr,
 ) -> tl.tuple:
     """Key tiles `begin` to `end`, under the table's rows or one `level` of it. Also Σ dS · bias, or Σ dS."""
-    q, g, log_sum, delta, gate, numbers, keys, length = queries
+    q, g, log_sum, delta, gate, hashes, keys, length, count = queries
     n, d = tl.arange(0, BN), tl.arange(0, q.shape[1])
     if level is not None:
         log_sum -= gate * level * common.LOG2_E
@@ -61,11 +62,11 @@ def _walk_keys(
         if bias_rows is not None:
             bias = tl.load(bias_rows[:, None] + (first + n)[None, :]).to(tl.float32)
             logits += (gate * common.LOG2_E)[:, None] * bias
-        if hidden is not None:
-            visible &= tl.load(hidden + first + n, mask=visible, other=1) == 0
-        dp = thinned(
-            common.dot(g, tl.trans(v), None, PRECISION), drop, numbers[:, None], (first + n)[None, :]
-        )
+        dp = common.dot(g, tl.trans(v), None, PRECISION)
+        if drop is not None:
+            dp *= gains(drop, hashes[:, None], tl.load(marks + first + n, mask=visible, other=0)[None, :])
+        if HIDING:
+            visible = tl.load(marks + count + first + n, mask=visible, other=0) != 0
         ds = tl.where(visible[None, :], tl.exp2(logits), 0.0) * (dp - delta[:, None])
         dq = common.dot(ds.to(k.dtype), k, dq, PRECISION)
         along += tl.sum(ds if bias_rows is None else ds * bias, 1)
@@ -100,7 +101,7 @@ def _query_gradient(
     grad: tl.tensor,
     log_sums: tl.tensor,
     layout: tl.tuple,
-    hidden: tl.tensor,
+    marks: tl.tensor,
     table: tl.tensor,
     gate: Gate,
     gates: tl.tensor,
@@ -117,6 +118,7 @@ def _query_gradient(
     HEAD: tl.constexpr,
     REACH: tl.constexpr,
     FAR: tl.constexpr,
+    HIDING: tl.constexpr,
     PRECISION: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -137,29 +139,24 @@ def _query_gradient(
         )
         log_sum = tl.load(log_sums + place, mask=live, other=float("inf"))
         value = gate_of(q, gate, gates, numbers, live, head, HEAD)
-        tl.store(handed + 2 * place, delta, mask=live)
-        tl.store(handed + 2 * place + 1, value * common.LOG2_E, mask=live)
-        if hidden is not None:
-            hidden += start
+        hashes = r if drop is None else query_hashes(drop, numbers)
+        notes = handed + 2 * head.to(tl.int64) * rows + place
+        tl.store(notes, delta, mask=live)
+        tl.store(notes + rows, value * common.LOG2_E, mask=live)
+        tl.store(notes + rows + rows, hashes.to(tl.float32, bitcast=True), mask=live)
+        if marks is not None:
+            marks += start
         if sums is not None:
             sums += tl.program_id(0).to(tl.int64) * (8 * HEAD + 8 + 3 * HEADS)
         if diagonals is not None:
             diagonals += strip_of(item, start, first, head, slots, HEADS, BM)
-        queries = (
-            q,
-            g,
-            log_sum,
-            delta,
-            value,
-            numbers,
-            qkv + start * (3 * width) + width + head * HEAD,
-            length,
-        )
+        keys = qkv + start * (3 * width) + width + head * HEAD
+        queries = q, g, log_sum, delta, value, hashes, keys, length, rows
         dq = tl.zeros((BM, BK), tl.float32)
         if table is None:
-            dq = _walk_keys(dq, queries, hidden, drop, None, None, None, 0, last, width, HEAD, PRECISION, BN)[
-                0
-            ]
+            dq = _walk_keys(
+                dq, queries, marks, drop, None, None, None, 0, last, HIDING, width, HEAD, PRECISION, BN
+            )[0]
         else:
             table += head * (_COPIES * 2 * REACH)
             near, past = 0, last
@@ -167,14 +164,40 @@ def _query_gradient(
                 near, past = near_tiles(first, last, REACH, BM, BN)
             bias = table_rows(table, first, REACH, BM)
             dq, d_gate = _walk_keys(
-                dq, queries, hidden, drop, bias, None, diagonals, near, past, width, HEAD, PRECISION, BN
+                dq,
+                queries,
+                marks,
+                drop,
+                bias,
+                None,
+                diagonals,
+                near,
+                past,
+                HIDING,
+                width,
+                HEAD,
+                PRECISION,
+                BN,
             )
             if FAR:
                 for side in range(2):
                     level = tl.load(table + side * (2 * REACH - 1)).to(tl.float32)
                     begin, end = side * past, tl.where(side == 0, near, last)
                     dq, total = _walk_keys(
-                        dq, queries, hidden, drop, None, level, None, begin, end, width, HEAD, PRECISION, BN
+                        dq,
+                        queries,
+                        marks,
+                        drop,
+                        None,
+                        level,
+                        None,
+                        begin,
+                        end,
+                        HIDING,
+                        width,
+                        HEAD,
+                        PRECISION,
+                        BN,
                     )
                     d_gate += total * level
                     if sums is not None:
@@ -183,6 +206,8 @@ def _query_gradient(
         if d_gates is not None:
             tl.store(d_gates + numbers, d_gate, mask=live)
         if gate is not None:
+            # Read again, to leave the walk its registers.
+            q = common.load_tile(qkv + row * (3 * width) + head * HEAD, live, d, HEAD)
             u, u_weight = half_gate(q, gate, 0, HEAD)
             v, v_weight = half_gate(q, gate, 4, HEAD)
             scale = tl.load(gate.scale + head).to(tl.float32)
@@ -198,20 +223,19 @@ def _walk_queries(
     state: tl.tuple,
     keys: tl.tuple,
     drop: Dropout,
-    table: tl.tensor,
+    bias_rows: tl.tensor,
     level: tl.tensor,
     begin: int,
     end: int,
     HEADS: tl.constexpr,
     HEAD: tl.constexpr,
-    REACH: tl.constexpr,
     PRECISION: tl.constexpr,
     BM: tl.constexpr,
 ) -> tl.tuple:
-    """Query tiles `begin` to `end`, under the table or one `level` of it."""
+    """Query tiles `begin` to `end`, under the mirrored table's rows or one `level` of it."""
     width: tl.constexpr = HEADS * HEAD
     dk, dv = state
-    k, v, key, queries, grad, log_sums, handed, number, length = keys
+    k, v, hashes, queries, grad, log_sums, handed, length, rows = keys
     r, d = tl.arange(0, BM), tl.arange(0, k.shape[1])
     for tile in range(begin, end):
         first = tile * BM
@@ -219,22 +243,22 @@ def _walk_queries(
         q = common.load_tile(queries + 3 * offset + r * (3 * width), live, d, HEAD)
         g = common.load_tile(grad + offset + r * width, live, d, HEAD)
         log_sum = tl.load(log_sums + first + r, mask=live, other=0.0)
-        delta = tl.load(handed + 2 * (first + r), mask=live, other=0.0)
-        gain = tl.load(handed + 2 * (first + r) + 1, mask=live, other=0.0)
+        delta = tl.load(handed + first + r, mask=live, other=0.0)
+        gain = tl.load(handed + rows + first + r, mask=live, other=0.0)
         # Past the item's end the logit is 0, and the gradient too.
         logits = common.dot(k, tl.trans(q), None, PRECISION) * (HEAD**-0.5 * common.LOG2_E) - log_sum[None, :]
-        if table is not None:
-            bias = tl.load(table_rows(table, first, REACH, BM)[None, :] + key[:, None])
-            logits += gain[None, :] * bias.to(tl.float32)
+        if bias_rows is not None:
+            logits += gain[None, :] * tl.load(bias_rows[:, None] + (first + r)[None, :]).to(tl.float32)
         elif level is not None:
             logits += (gain * level)[None, :]
-        p, dp = tl.exp2(logits), common.dot(v, tl.trans(g), None, PRECISION)
+        p = tl.exp2(logits)
         thin = p
         if drop is not None:
-            alive = survives(drop, (number + (first + r) * HEADS)[None, :], key[:, None])
-            thin, dp = tl.where(alive, p, 0.0), tl.where(alive, dp * drop.gain, 0.0)
+            theirs = tl.load(handed + rows + rows + first + r, mask=live, other=0.0)
+            thin *= gains(drop, theirs.to(tl.int32, bitcast=True)[None, :], hashes[:, None])
+        ds = thin * common.dot(v, tl.trans(g), None, PRECISION) - p * delta[None, :]
         dv = common.dot(thin.to(g.dtype), g, dv, PRECISION)
-        dk = common.dot((p * (dp - delta[None, :])).to(q.dtype), q, dk, PRECISION)
+        dk = common.dot(ds.to(q.dtype), q, dk, PRECISION)
     return dk, dv
 
 
@@ -245,8 +269,8 @@ def _key_gradient(
     log_sums: tl.tensor,
     handed: tl.tensor,
     layout: tl.tuple,
-    hidden: tl.tensor,
-    table: tl.tensor,
+    marks: tl.tensor,
+    mirrored: tl.tensor,
     drop: Dropout,
     d_qkv: tl.tensor,
     tiles: int,
@@ -255,6 +279,7 @@ def _key_gradient(
     HEAD: tl.constexpr,
     REACH: tl.constexpr,
     FAR: tl.constexpr,
+    HIDING: tl.constexpr,
     PRECISION: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -271,44 +296,51 @@ def _key_gradient(
         v = common.load_tile(qkv + at + width, live, d, HEAD)
         number, place = start * HEADS + head, head.to(tl.int64) * rows + start
         queries = qkv + start * (3 * width) + head * HEAD
-        keys = k, v, key, queries, grad + number * HEAD, log_sums + place, handed + 2 * place, number, length
+        hashes = key if drop is None else tl.load(marks + start + key, mask=live, other=0)
+        handed += 2 * head.to(tl.int64) * rows + place
+        keys = k, v, hashes, queries, grad + number * HEAD, log_sums + place, handed, length, rows
         state = tl.zeros((BN, BK), tl.float32), tl.zeros((BN, BK), tl.float32)
         near, past = 0, last
         if FAR:
             near, past = near_tiles(first, last, REACH, BN, BM)
-        if table is not None:
-            table += head * (_COPIES * 2 * REACH)
-        state = _walk_queries(state, keys, drop, table, None, near, past, HEADS, HEAD, REACH, PRECISION, BM)
+        # If this walk could be empty, ptxas would wait for each wgmma before it starts the next.
+        tl.assume(past > near)
+        if mirrored is None:
+            state = _walk_queries(state, keys, drop, None, None, near, past, HEADS, HEAD, PRECISION, BM)
+        else:
+            mirrored += head * (_COPIES * 2 * REACH)
+            bias = table_rows(mirrored - _COPIES, first, REACH, BN)
+            state = _walk_queries(state, keys, drop, bias, None, near, past, HEADS, HEAD, PRECISION, BM)
         if FAR:
             for side in range(2):
-                level = tl.load(table + (1 - side) * (2 * REACH - 1)).to(tl.float32)
+                level = tl.load(mirrored + side * (2 * REACH - 1)).to(tl.float32)
                 begin, end = side * past, tl.where(side == 0, near, last)
-                state = _walk_queries(
-                    state, keys, drop, None, level, begin, end, HEADS, HEAD, REACH, PRECISION, BM
-                )
+                state = _walk_queries(state, keys, drop, None, level, begin, end, HEADS, HEAD, PRECISION, BM)
         dk, dv = state
-        if drop is not None:
-            dv *= drop.gain
         # A key's row touches no other, so whatever a hidden one has gathered is dropped only here.
-        if hidden is not None:
-            visible = (tl.load(hidden + start + key, mask=live, other=1) == 0)[:, None]
+        if HIDING:
+            visible = (tl.load(marks + rows + start + key, mask=live, other=0) != 0)[:, None]
             dk, dv = tl.where(visible, dk, 0.0), tl.where(visible, dv, 0.0)
         common.store_tile(d_qkv + at, live, d, HEAD, dk * HEAD**-0.5)
         common.store_tile(d_qkv + at + width, live, d, HEAD, dv)
 
 
-def _tiles(qkv: Tensor, head: int) -> tuple[Tile, Tile]:
+def _tiles(qkv: Tensor, head: int, far: bool) -> tuple[Tile, Tile]:
     """For the two kernels, as queries × keys."""
     hopper, depth = target_of(qkv).arch == 90, tile_side(head)
     if qkv.element_size() == 4:  # Split operands take twice the registers and shared memory.
         own = 64 if depth <= 64 and hopper else 32
         return Tile(own, 32, depth, 4, 1), Tile(32, own, depth, 4, 1)
+    # Two accumulators and a second walk leave no room for 64 queries.
     step, stages = 64 if depth <= 64 and hopper else 32, 3 if hopper else 2
-    return Tile(64, step, depth, 4, stages), Tile(step, 64, depth, 4, stages)
+    return Tile(64, step, depth, 4, stages), Tile(32 if far else step, 64, depth, 4, stages)
 
 
-def keep(qkv: Tensor, layout: Layout, heads: int) -> tuple[Tensor, ...]:
-    return ((qkv.new_empty if layout.dense else qkv.new_zeros)(heads, qkv.shape[0], dtype=torch.float32),)
+def keep(
+    qkv: Tensor, layout: Layout, hidden: Tensor | None, heads: int, drop: Dropout | None
+) -> tuple[Tensor, ...]:
+    log_sums = (qkv.new_empty if layout.dense else qkv.new_zeros)(heads, qkv.shape[0], dtype=torch.float32)
+    return log_sums, *new_marks(layout, hidden, drop)
 
 
 def backward(
@@ -324,10 +356,11 @@ def backward(
     result: Tensor,
     kept: tuple[Tensor, ...],
 ) -> dict[str, Any]:
-    fixed, given = constants(qkv, layout, table, heads), isinstance(gate, Tensor)
-    head, (by_query, by_key) = fixed["HEAD"], _tiles(qkv, fixed["HEAD"])
+    fixed, given = constants(qkv, layout, hidden, table, heads), isinstance(gate, Tensor)
+    log_sums, marks = kept[0], kept[1] if kept[1:] else None
+    head, (by_query, by_key) = fixed["HEAD"], _tiles(qkv, fixed["HEAD"], fixed["FAR"])
     tiles, pairs = cdiv(layout.longest, by_query.m), layout.items * heads
-    d_qkv, handed = layout.new_rows(qkv, qkv.shape[1]), kept[0].new_empty(heads, layout.rows, 2)
+    d_qkv, handed = layout.new_rows(qkv, qkv.shape[1]), log_sums.new_empty(heads, 3, layout.rows)
     d_gates = layout.new_rows(gate, heads) if isinstance(gate, Tensor) and wanted.gate else None
     diagonals = new_sums(table, layout, by_query) if wanted.table else None
     # A row for each program: the gate's weight, bias and scale, and the table's two ends.
@@ -336,33 +369,18 @@ def backward(
     launch(
         _query_gradient,
         (pairs * tiles,),
-        *(
-            qkv,
-            result,
-            grad,
-            kept[0],
-            layout.spans,
-            hidden,
-            table,
-            *((None, gate) if given else (gate, None)),
-            drop,
-        ),
-        *(
-            d_qkv,
-            d_gates,
-            handed,
-            sums,
-            diagonals,
-            tiles,
-            layout.rows,
-            0 if diagonals is None else diagonals.shape[2],
-        ),
+        *(qkv, result, grad, log_sums, layout.spans, marks, table),
+        *((None, gate) if given else (gate, None)),
+        *(drop, d_qkv, d_gates, handed, sums, diagonals, tiles, layout.rows),
+        0 if diagonals is None else diagonals.shape[2],
         **fixed,
         **by_query.options(),
     )
     if wanted.qkv:
         tiles = cdiv(layout.longest, by_key.n)
-        args = qkv, grad, kept[0], handed, layout.spans, hidden, table, drop, d_qkv, tiles, layout.rows
+        # Reversed on both axes, a table is one of query − key, moved along by its number of copies.
+        mirrored = None if table is None else table.flip(1, 2)
+        args = qkv, grad, log_sums, handed, layout.spans, marks, mirrored, drop, d_qkv, tiles, layout.rows
         launch(_key_gradient, (pairs * tiles,), *args, **fixed, **by_key.options())
     *d_gate, ends = (None,) * 4 if sums is None else added(sums).split(parts)
     d_table = (

@@ -205,4 +205,4 @@ def test_frozen_weights_cost_no_launches():
     with unlaunched() as names:
         ops.position_conv(attention(qkv.requires_grad_(), *rest), rest[0], *conv).sum().backward()
     assert {"_query_gradient", "_key_gradient"} <= set(names)
-    assert not {"_table_gradient", "_filter_gradient", "_weight_norm_gradient"} & set(names)
+    assert not {"_table_gradient", "_tap_gradient", "_weight_norm_gradient"} & set(names)

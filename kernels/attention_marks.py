@@ -1,0 +1,63 @@
+"""What attention needs to know of each key, as (2, rows) int32: its hash for dropout, and whether it is shown.
+
+In a tile on the tensor cores, 32 threads hold each column, and every one of them would hash it. Words of four
+bytes, unlike `hidden`'s single ones, are also fetched ahead with the keys. A program owns a run of one item's keys.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastenc.kernels import common
+from fastenc.kernels.dropout import _ODD, _keys
+from fastenc.kernels.runtime import cdiv, launch
+from fastenc.layout import Layout
+from fastenc.parameters import Dropout
+
+_KEYS = 512
+
+
+@triton.jit
+def query_hashes(drop: Dropout, numbers: tl.tensor) -> tl.tensor:
+    return _keys(numbers, tl.load(drop.seed)).to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def gains(drop: Dropout, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """What `thinned` would multiply by, from hashes that broadcast against each other."""
+    return tl.where((queries ^ keys) * _ODD > (drop.cutoff - 0x800001) * 256 + 255, drop.gain, 0.0)
+
+
+@triton.jit(do_not_specialize=["tiles", "rows"])
+def _mark_keys(
+    marks: tl.tensor,
+    layout: tl.tuple,
+    hidden: tl.tensor,
+    drop: Dropout,
+    tiles: int,
+    rows: int,
+    BN: tl.constexpr,
+) -> None:
+    start, length = common.span(layout, tl.program_id(0) // tiles)
+    key = tl.program_id(0) % tiles * BN + tl.arange(0, BN)
+    hashes, shown = tl.zeros((BN,), tl.int32), tl.full((BN,), 1, tl.int32)
+    if drop is not None:
+        hashes = _keys(key, tl.load(drop.seed) >> 32).to(tl.int32, bitcast=True)
+    if hidden is not None:
+        shown = tl.where(tl.load(hidden + start + key, mask=key < length, other=1) == 0, 1, 0)
+    tl.store(marks + start + key, hashes, mask=key < length)
+    tl.store(marks + rows + start + key, shown, mask=key < length)
+
+
+def new_marks(layout: Layout, hidden: Tensor | None, drop: Dropout | None) -> tuple[Tensor, ...]:
+    """The buffer, if this call needs one."""
+    allocate = layout.starts.new_empty if layout.dense else layout.starts.new_zeros
+    return () if hidden is None and drop is None else (allocate(2, layout.rows, dtype=torch.int32),)
+
+
+def mark_keys(marks: Tensor, layout: Layout, hidden: Tensor | None, drop: Dropout | None) -> None:
+    tiles = cdiv(layout.longest, _KEYS)
+    launch(
+        _mark_keys, (layout.items * tiles,), marks, layout.spans, hidden, drop, tiles, layout.rows, BN=_KEYS
+    )

@@ -32,10 +32,11 @@ def store_diagonals(sums: tl.tensor, x: tl.tensor, PRECISION: tl.constexpr) -> N
     tl.static_assert(A + B <= 17)
     x = tl.reshape(tl.permute(tl.reshape(x, (A, 8, B, 8)), (0, 2, 1, 3)), (A * B, 64))
     i, ab, st = tl.arange(0, 16), tl.arange(0, A * B), tl.arange(0, 64)
-    coarse = tl.where(i[:, None] == (ab % B - ab // B + A - 1)[None, :], 1.0, 0.0).to(x.dtype)
+    coarse = tl.where((ab % B - ab // B + A - 1)[:, None] == i[None, :], 1.0, 0.0).to(x.dtype)
     fine = tl.where((st % 8 - st // 8 + 7)[:, None] == i[None, :], 1.0, 0.0).to(x.dtype)
-    y = common.dot(coarse, common.dot(x, fine, None, PRECISION).to(x.dtype), None, PRECISION)
-    tl.store(sums + i[:, None] * 16 + i[None, :], y)
+    # As right-hand operands, the constants take the fewest registers.
+    y = tl.trans(common.dot(x, fine, None, PRECISION).to(x.dtype))
+    tl.store(sums + i[None, :] * 16 + i[:, None], common.dot(y, coarse, None, PRECISION))
 
 
 @triton.jit

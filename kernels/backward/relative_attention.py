@@ -32,7 +32,7 @@ _COPIES = tl.constexpr(relative.COPIES)
 
 @triton.jit
 def _walk_keys(
-    dq: tl.tensor,
+    state: tl.tuple,
     queries: tl.tuple,
     marks: tl.tensor,
     drop: Dropout,
@@ -47,12 +47,15 @@ def _walk_keys(
     PRECISION: tl.constexpr,
     BN: tl.constexpr,
 ) -> tl.tuple:
-    """Key tiles `begin` to `end`, under the table's rows or one `level` of it. Also Σ dS · bias, or Σ dS."""
+    """Key tiles `begin` to `end`, under the table's rows or one `level` of it.
+
+    The state is dq, and each query's Σ dS · bias, Σ P · bias and Σ dS.
+    """
     q, g, log_sum, delta, gate, hashes, keys, length, count = queries
     n, d = tl.arange(0, BN), tl.arange(0, q.shape[1])
     if level is not None:
         log_sum -= gate * level * common.LOG2_E
-    along = tl.zeros(gate.shape, tl.float32)
+    dq, along, mean, excess = state
     for tile in range(begin, end):
         first = tile * BN
         rows, visible = keys + tl.cast(first, tl.int64) * (3 * WIDTH) + n * (3 * WIDTH), first + n < length
@@ -62,17 +65,25 @@ def _walk_keys(
         if bias_rows is not None:
             bias = tl.load(bias_rows[:, None] + (first + n)[None, :]).to(tl.float32)
             logits += (gate * common.LOG2_E)[:, None] * bias
+        shown = tl.load(marks + count + first + n, mask=visible, other=0) != 0 if HIDING else visible
+        p = tl.where(shown[None, :], tl.exp2(logits), 0.0)
+        if bias_rows is not None:
+            mean += tl.sum(p * bias, 1)
+        elif level is not None:
+            mean += tl.sum(p, 1) * level
         dp = common.dot(g, tl.trans(v), None, PRECISION)
         if drop is not None:
             dp *= gains(drop, hashes[:, None], tl.load(marks + first + n, mask=visible, other=0)[None, :])
-        if HIDING:
-            visible = tl.load(marks + count + first + n, mask=visible, other=0) != 0
-        ds = tl.where(visible[None, :], tl.exp2(logits), 0.0) * (dp - delta[:, None])
-        dq = common.dot(ds.to(k.dtype), k, dq, PRECISION)
-        along += tl.sum(ds if bias_rows is None else ds * bias, 1)
+        ds = p * (dp - delta[:, None])
+        excess += tl.sum(ds, 1)
+        if bias_rows is not None:
+            along += tl.sum(ds * bias, 1)
+        elif level is not None:
+            along += tl.sum(ds, 1) * level
         if diagonals is not None:
             store_diagonals(diagonals + (tile - begin) * SUMS, (ds * gate[:, None]).to(k.dtype), PRECISION)
-    return dq, along
+        dq = common.dot(ds.to(k.dtype), k, dq, PRECISION)
+    return dq, along, mean, excess
 
 
 @triton.jit
@@ -130,13 +141,13 @@ def _query_gradient(
     start, length = common.span(layout, item)
     if first < length:
         r, d = tl.arange(0, BM), tl.arange(0, BK)
-        row, live, last = start + first + r, first + r < length, tl.cdiv(length, BN)
-        numbers, place = row * HEADS + head, head.to(tl.int64) * rows + row
-        q = common.load_tile(qkv + row * (3 * width) + head * HEAD, live, d, HEAD)
-        g = common.load_tile(grad + numbers * HEAD, live, d, HEAD)
-        delta = tl.sum(
-            g.to(tl.float32) * common.load_tile(out + numbers * HEAD, live, d, HEAD).to(tl.float32), 1
-        )
+        row, live, last = start + first, first + r < length, tl.cdiv(length, BN)
+        corner, number = row * (3 * width) + head * HEAD, row * HEADS + head
+        numbers, place = number + r * HEADS, head.to(tl.int64) * rows + row + r
+        q = common.load_tile(qkv + corner + r * (3 * width), live, d, HEAD)
+        g = common.load_tile(grad + number * HEAD + r * width, live, d, HEAD)
+        y = common.load_tile(out + number * HEAD + r * width, live, d, HEAD)
+        delta = tl.sum(g.to(tl.float32) * y.to(tl.float32), 1)
         log_sum = tl.load(log_sums + place, mask=live, other=float("inf"))
         value = gate_of(q, gate, gates, numbers, live, head, HEAD)
         hashes = r if drop is None else query_hashes(drop, numbers)
@@ -152,19 +163,21 @@ def _query_gradient(
             diagonals += strip_of(item, start, first, head, slots, HEADS, BM)
         keys = qkv + start * (3 * width) + width + head * HEAD
         queries = q, g, log_sum, delta, value, hashes, keys, length, rows
-        dq = tl.zeros((BM, BK), tl.float32)
+        zeros = tl.zeros((BM,), tl.float32)
+        state = tl.zeros((BM, BK), tl.float32), zeros, zeros, zeros
         if table is None:
-            dq = _walk_keys(
-                dq, queries, marks, drop, None, None, None, 0, last, HIDING, width, HEAD, PRECISION, BN
-            )[0]
+            state = _walk_keys(
+                state, queries, marks, drop, None, None, None, 0, last, HIDING, width, HEAD, PRECISION, BN
+            )
         else:
             table += head * (_COPIES * 2 * REACH)
             near, past = 0, last
             if FAR:
                 near, past = near_tiles(first, last, REACH, BM, BN)
+            tl.assume(past > near)  # See `_key_gradient`.
             bias = table_rows(table, first, REACH, BM)
-            dq, d_gate = _walk_keys(
-                dq,
+            state = _walk_keys(
+                state,
                 queries,
                 marks,
                 drop,
@@ -181,10 +194,10 @@ def _query_gradient(
             )
             if FAR:
                 for side in range(2):
-                    level = tl.load(table + side * (2 * REACH - 1)).to(tl.float32)
+                    level, earlier = tl.load(table + side * (2 * REACH - 1)).to(tl.float32), state[3]
                     begin, end = side * past, tl.where(side == 0, near, last)
-                    dq, total = _walk_keys(
-                        dq,
+                    state = _walk_keys(
+                        state,
                         queries,
                         marks,
                         drop,
@@ -199,15 +212,18 @@ def _query_gradient(
                         PRECISION,
                         BN,
                     )
-                    d_gate += total * level
                     if sums is not None:
-                        tl.store(sums + 8 * HEAD + 8 + HEADS + 2 * head + side, tl.sum(total * value, 0))
+                        total = tl.sum((state[3] - earlier) * value, 0)
+                        tl.store(sums + 8 * HEAD + 8 + HEADS + 2 * head + side, total)
+        dq, along, mean, excess = state
+        # Σ dS would be zero had `out` not been rounded. Left in, the error would grow with the bias's mean.
+        d_gate = along - mean * excess
         dq *= HEAD**-0.5
         if d_gates is not None:
             tl.store(d_gates + numbers, d_gate, mask=live)
         if gate is not None:
             # Read again, to leave the walk its registers.
-            q = common.load_tile(qkv + row * (3 * width) + head * HEAD, live, d, HEAD)
+            q = common.load_tile(qkv + corner + r * (3 * width), live, d, HEAD)
             u, u_weight = half_gate(q, gate, 0, HEAD)
             v, v_weight = half_gate(q, gate, 4, HEAD)
             scale = tl.load(gate.scale + head).to(tl.float32)
@@ -215,7 +231,7 @@ def _query_gradient(
             dq = _through_half_gate(dq, q, v_weight, d_gate * u * scale * v * (1 - v), sums, 4, HEAD)
             if sums is not None:
                 tl.store(sums + 8 * HEAD + 8 + head, tl.sum(d_gate * u * v, 0))
-        common.store_tile(d_qkv + row * (3 * width) + head * HEAD, live, d, HEAD, dq)
+        common.store_tile(d_qkv + corner + r * (3 * width), live, d, HEAD, dq)
 
 
 @triton.jit
@@ -331,9 +347,10 @@ def _tiles(qkv: Tensor, head: int, far: bool) -> tuple[Tile, Tile]:
     if qkv.element_size() == 4:  # Split operands take twice the registers and shared memory.
         own = 64 if depth <= 64 and hopper else 32
         return Tile(own, 32, depth, 4, 1), Tile(32, own, depth, 4, 1)
-    # Two accumulators and a second walk leave no room for 64 queries.
-    step, stages = 64 if depth <= 64 and hopper else 32, 3 if hopper else 2
-    return Tile(64, step, depth, 4, stages), Tile(32 if far else step, 64, depth, 4, stages)
+    # The longest steps that do not spill.
+    step = (32 if far else 64) if hopper and depth <= 64 else 32 if depth <= 64 and not far else 16
+    stages = 3 if hopper else 2
+    return Tile(64, 32, depth, 4, stages), Tile(step, 64, depth, 4, stages)
 
 
 def keep(

@@ -6,7 +6,7 @@ import re
 import sqlite3
 import unicodedata
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fastenc.errors import InputError
@@ -18,6 +18,7 @@ _AUDIO = re.compile(
     re.IGNORECASE,
 )
 _MAX_LINE = 1 << 16
+_BYTES = "utf-8", "surrogateescape"  # SQLite's text would refuse a name that is not UTF-8.
 
 
 class Entry(NamedTuple):
@@ -57,7 +58,7 @@ def _problem(name: str, path: str) -> str:
         return "has no path; expected an id, a space and a path"
     if "|" in (path[0], path[-1]) or path == "-":
         return "is a command or a pipe, and those are never run; expected the path of an audio file"
-    if re.search(r"\.ark:\d+$", path):
+    if ".ark:" in path and path.rpartition(":")[2].isdigit():
         return "is an offset into a Kaldi archive; expected the path of an audio file"
     if not {"", ".", ".."}.isdisjoint(name.split("/")):
         return "would be written outside the output folder; expected an id that is a relative path without .."
@@ -66,7 +67,9 @@ def _problem(name: str, path: str) -> str:
 
 def _spelled(path: str) -> str:
     """Editors and file systems disagree on whether an accented letter is one character or two."""
-    forms = [] if path.isascii() else [path, *(unicodedata.normalize(form, path) for form in ("NFC", "NFD"))]
+    if path.isascii():
+        return path
+    forms = path, *(unicodedata.normalize(form, path) for form in ("NFC", "NFD"))
     return next(filter(os.path.exists, forms), path)
 
 
@@ -99,10 +102,6 @@ def _entries(given: str) -> Iterator[Entry]:
     return iter([_named(name, os.path.join(os.path.realpath(folder), name))])
 
 
-def _each(change: Callable[..., object], row: Sequence[object]) -> list[object]:
-    return [value if isinstance(value, int) else change(value) for value in row]
-
-
 class Inputs:
     """One rank's share of the clips, in the order of their names. They wait in a temporary file, not in memory.
 
@@ -112,17 +111,16 @@ class Inputs:
     def __init__(self, given: Sequence[str], rank: int = 0, ranks: int = 1) -> None:
         self.found = 0  # By all ranks.
         self._table = sqlite3.connect("")
-        self._table.execute(
-            "CREATE TABLE clips (name, path, origin, line, problem, PRIMARY KEY (name, path))"
-        )
+        self._table.execute("PRAGMA cache_size = -32768")  # KiB
+        self._table.execute("CREATE TABLE clips (name, path, rest, line, PRIMARY KEY (name, path))")
 
-        def share() -> Iterator[list[object]]:
-            for entry in itertools.chain.from_iterable(map(_entries, given)):
+        def share() -> Iterator[tuple[object, ...]]:
+            for name, path, origin, line, problem in itertools.chain.from_iterable(map(_entries, given)):
                 self.found += 1
-                if zlib.crc32(os.fsencode(entry.name)) % ranks == rank:
-                    yield _each(os.fsencode, entry)
+                if zlib.crc32(key := name.encode(*_BYTES)) % ranks == rank:
+                    yield key, path.encode(*_BYTES), f"{origin}\0{problem}".encode(*_BYTES), line
 
-        self._table.executemany("INSERT OR IGNORE INTO clips VALUES (?, ?, ?, ?, ?)", share())
+        self._table.executemany("INSERT OR IGNORE INTO clips VALUES (?, ?, ?, ?)", share())
 
     def __len__(self) -> int:
         return int(self._table.execute("SELECT COUNT(*) FROM clips").fetchone()[0])
@@ -132,10 +130,11 @@ class Inputs:
             "SELECT *, (SELECT path FROM clips WHERE name = own.name AND path != own.path) "
             "FROM clips AS own ORDER BY name, path"
         )
-        for *fields, rival in rows:
-            entry = Entry(*_each(os.fsdecode, fields))  # type: ignore[arg-type]
+        for name, path, rest, line, rival in rows:
+            origin, problem = rest.decode(*_BYTES).split("\0")
+            entry = Entry(name.decode(*_BYTES), path.decode(*_BYTES), origin, line, problem)
             if rival is not None and not entry.problem:  # Neither has the better claim.
-                clash = f"{entry.path}: would share {entry.name}.npy with {os.fsdecode(rival)}"
+                clash = f"{entry.path}: would share {entry.name}.npy with {rival.decode(*_BYTES)}"
                 entry = entry._replace(problem=f"{clash}; expected distinct names or ids")
             yield entry
 

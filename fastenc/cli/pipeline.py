@@ -5,7 +5,7 @@ Memory therefore holds a few batches, however many clips there are.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from itertools import chain, islice
@@ -21,7 +21,8 @@ from fastenc.pretrained.audio import duration
 from fastenc.pretrained.batches import Batch, Rows
 from fastenc.pretrained.encoder import Encoder, Output
 
-In, Out = TypeVar("In"), TypeVar("Out")
+In = TypeVar("In")
+Out = TypeVar("Out")
 _WINDOW, _CHUNK = 2048, 32  # Clips that are sorted together, and whose headers are one task.
 _WRITERS = 3
 
@@ -46,7 +47,9 @@ def _chunks(items: Iterable[In], size: int) -> Iterator[list[In]]:
     return iter(lambda: list(islice(iterator, size)), [])
 
 
-def _ahead(work: Callable[[In], Out], items: Iterable[In], threads: int, depth: int) -> Iterator[Out]:
+def _ahead(
+    work: Callable[[In], Out], items: Iterable[In], threads: int, depth: int
+) -> Generator[Out, None, None]:
     """`map(work, items)` on threads, at most `depth` items ahead of its reader."""
     pool, running = ThreadPoolExecutor(threads), deque[Future[Out]]()
     try:
@@ -78,7 +81,7 @@ class Pipeline:
         probed = _ahead(self._probe, _chunks(entries, _CHUNK), self._workers, _WINDOW // _CHUNK)
         decoded = _ahead(self._decode, self._batches(probed), self._workers, self._workers)
         written = _ahead(self._write, self._computed(decoded), _WRITERS, _WRITERS)
-        with closing(probed), closing(decoded), closing(written):  # type: ignore[type-var]
+        with closing(probed), closing(decoded), closing(written):
             for outcome in written:
                 self._report(outcome)
 

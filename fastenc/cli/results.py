@@ -52,7 +52,9 @@ class Results:
         path = os.path.join(folder, MANIFEST)
         try:
             os.makedirs(folder, exist_ok=True)
-            if not os.path.lexists(path):
+            with os.scandir(folder) as items:  # A run that wrote nothing has no claim to the folder.
+                unused = all(item.name == MANIFEST for item in items)
+            if unused or not os.path.lexists(path):
                 manifest = {"format": FORMAT, "model": model, "output": output} | notes
                 with _replacing(path) as file:
                     file.write(json.dumps(manifest, indent=1).encode() + b"\n")

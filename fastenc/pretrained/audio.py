@@ -32,8 +32,7 @@ def opened(path: Path | str) -> Iterator[soundfile.SoundFile]:
             status = os.fstat(stream.fileno())
             if not stat.S_ISREG(status.st_mode):
                 raise InputError(f"{path}: is not a regular file")
-            # libsndfile closes a descriptor that it cannot read even when told not to, so it gets its own.
-            with soundfile.SoundFile(os.dup(stream.fileno())) as file:
+            with soundfile.SoundFile(stream.fileno(), closefd=False) as file:
                 yield file
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
@@ -98,7 +97,7 @@ def check_rate(name: str, rate: object) -> int:
 def mono(name: str, waveform: Waveform) -> Tensor:
     """A caller's samples as (samples,) fp32, which may share their memory."""
     if isinstance(waveform, np.ndarray) and waveform.dtype.kind in "fiu":
-        waveform = torch.from_numpy(np.require(waveform, waveform.dtype.newbyteorder("="), "CW"))
+        waveform = torch.from_numpy(np.require(waveform, waveform.dtype.newbyteorder("="), ["C", "W"]))
     if not isinstance(waveform, Tensor):
         raise InputError(f"{name} is a {type(waveform).__name__}; expected a tensor or an array of samples")
     if not (waveform.dim() == 1 or (waveform.dim() == 2 and min(waveform.shape) <= MAX_CHANNELS)):

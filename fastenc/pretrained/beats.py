@@ -60,7 +60,7 @@ def load_beats(content: Mapping[str, Any], name: str) -> Encoder:
     backbone = {key: value for key, value in weights.items() if not str(key).startswith("predictor.")}
     model = restored(partial(BeatsEncoder, beats_config=cfg), backbone, name)
     encoder = Tagger(model, kaldi.SAMPLE_RATE, {"encoder": cfg})
-    if cfg.get("finetuned_model"):
+    if cfg.get("finetuned_model") or len(backbone) < len(weights):
         classes = len(tensor_of(name, weights, "predictor.bias"))
         head = restored(partial(nn.Linear, model.output_size(), classes), under("predictor.", weights), name)
         encoder.heads["scores"] = nn.Sequential(head, nn.Sigmoid())

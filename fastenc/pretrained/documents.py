@@ -22,6 +22,7 @@ _ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
 }
+_NUMBERS = int, float, int | None, float | None
 _MAX_TEXT, _MAX_ITEMS = 4096, 1024
 
 
@@ -167,4 +168,6 @@ def accepted(
         # Any text would count as true.
         if key in known and isinstance(known[key].default, bool) and not isinstance(value, int):
             raise InputError(f"{name} has {key}: {value!r}; expected true or false")
+        if key in known and known[key].annotation in _NUMBERS and isinstance(value, str):
+            raise InputError(f"{name} has {key}: {value!r}, which is text; expected a number")
     return {key: value for key, value in given.items() if key not in fixed and key not in unused}

@@ -72,8 +72,9 @@ class LogMel(nn.Module):
         self.size, self.hop, self.mels = len(window), hop, filters.shape[1]
         self.margin, self.mirrored = self.size // 2 if edges else 0, edges == "mirror"
         self.decibels, self.normalise = decibels, normalise
-        self.register_buffer("window", window.float())
-        self.register_buffer("filters", filters.float())
+        # Only what a checkpoint gave is state. SpeechBrain's filters are computed, and round by machine.
+        self.register_buffer("window", window.float(), persistent=False)
+        self.register_buffer("filters", filters.float(), persistent=not decibels)
         for values in normalise.mean, normalise.std:
             if values is not None and values.shape not in ((), (1,), (self.mels,)):
                 raise InputError(f"the statistics have shape {tuple(values.shape)}; expected ({self.mels},)")

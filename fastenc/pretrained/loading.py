@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-from numbers import Real
 
 import torch
 
@@ -42,10 +41,10 @@ def load(
     place = _checked_device(device)
     if dtype not in _DTYPES:
         raise InputError(f"dtype is {dtype!r}; expected one of {_DTYPES}")
-    if not isinstance(max_seconds, Real) or not max_seconds > 0:
+    if not isinstance(max_seconds, int | float) or not max_seconds > 0:
         raise InputError(f"max_seconds is {max_seconds!r}; expected a positive number")
     rate = None if sample_rate is None else check_rate("sample_rate", sample_rate)
-    with located(source, revision) as (files, name), torch.inference_mode(False):
+    with located(source, revision) as (files, name), torch.inference_mode(False), torch.device("cpu"):
         encoder = _open(files, name or _main_file(files), rate)
         if rate not in (None, encoder.sample_rate):
             raise InputError(

@@ -4,7 +4,6 @@ import math
 import threading
 from dataclasses import dataclass, field
 from itertools import groupby
-from numbers import Real
 
 import numpy as np
 import torch
@@ -59,7 +58,7 @@ class AudioPool:
         capacity: int,
         backlog: float,
     ) -> None:
-        if not isinstance(backlog, Real) or not 0 < backlog <= _MAX_BACKLOG:
+        if not isinstance(backlog, int | float) or not 0 < backlog <= _MAX_BACKLOG:
             raise InputError(f"backlog is {backlog!r}; expected seconds, above 0 and up to {_MAX_BACKLOG}")
         self.capacity, self.backlog, self.sample_rate, self._front = capacity, backlog, sample_rate, front
         # `push` enforces the backlog. A final step also brings what the resampler and the windows held back.

@@ -99,7 +99,8 @@ class Hub(Folder):
     def _path(self, name: str) -> Path:
         from huggingface_hub import hf_hub_download
 
-        path = Path(hf_hub_download(self._repository, name, revision=self._revision))
+        with _transferring():
+            path = Path(hf_hub_download(self._repository, name, revision=self._revision))
         self._revision = path.parents[len(PurePosixPath(name).parts) - 1].name
         return path
 
@@ -114,13 +115,21 @@ class Hub(Folder):
     def names(self, folder: str) -> list[str]:
         from huggingface_hub import list_repo_files
 
-        try:
+        with _transferring():
             return _within(folder, list_repo_files(self._repository, revision=self._revision))
-        except Exception as error:  # The Hub's HTTP client has errors of its own.
-            raise OSError(error) from error
 
     def same(self, first: str, second: str) -> bool:
         return first == second
+
+
+@contextmanager
+def _transferring() -> Iterator[None]:
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:  # The Hub's HTTP client has errors of its own.
+        raise OSError(error) from error
 
 
 def _within(folder: str, names: list[str]) -> list[str]:

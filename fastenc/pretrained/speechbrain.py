@@ -4,6 +4,7 @@ import ast
 import posixpath
 from collections import OrderedDict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -171,10 +172,11 @@ class _Folder:
 
 def load_speechbrain(source: Source, document: Document) -> Encoder:
     folder = _Folder(source, document)
+    normalise = folder.normalisation("mean_var_norm")
     fbank = folder.settings(
         "compute_features",
         _FBANK,
-        speechbrain_fbank,
+        partial(speechbrain_fbank, normalise),
         fixed={"deltas": False, "context": False, "requires_grad": False, "filter_shape": "triangular"},
         unused=("left_frames", "right_frames", "param_change_factor", "param_rand_factor"),
     )
@@ -182,7 +184,6 @@ def load_speechbrain(source: Source, document: Document) -> Encoder:
     rate = folder.document.arguments("audio_normalizer", folder.part("audio_normalizer")).get(
         "sample_rate", rate
     )
-    normalise = folder.normalisation("mean_var_norm")
     with configuring("compute_features"):
         front = speechbrain_fbank(normalise, **fbank)
     model = folder.module("embedding_model", _ECAPA, ECAPA_TDNN)
@@ -232,5 +233,7 @@ def _labels(name: str, text: str, classes: int) -> list[str]:
                     f"{name}:{number} has index {place}; expected each of 0 to {classes - 1} once"
                 )
             labels[place] = label
+    if not labels:
+        raise InputError(f"{name} has no labels; expected lines of 'label' => index")
     # Recipes often keep a classifier that is wider than their data.
     return [labels.get(index, str(index)) for index in range(classes)]

@@ -60,14 +60,17 @@ def check_counts(settings: Mapping[str, Any]) -> None:
 
 
 class _Uninitialised(TorchFunctionMode):
-    """Skips initialisers. Even on the meta device they would spend a second importing their definitions."""
+    """Gives initialisers' shapes only. Even on the meta device they would spend seconds on imports."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if getattr(func, "__module__", None) == "torch.nn.init":
             return args[0] if args else kwargs["tensor"]
-        if func in (Tensor.normal_, Tensor.uniform_):
+        if func in (Tensor.normal_, Tensor.uniform_) or (func is Tensor.mul and isinstance(args[1], float)):
             return args[0]
-        return func(*args, **kwargs or {})
+        if func is torch.linalg.vector_norm and kwargs.get("keepdim"):
+            return torch.empty([1 if axis in kwargs["dim"] else n for axis, n in enumerate(args[0].shape)])
+        return (torch.empty if func is torch.randn else func)(*args, **kwargs)
 
 
 def restored(build: Callable[[], Module], weights: Mapping[str, Any], name: str) -> Module:

@@ -77,7 +77,7 @@ def edited(text, changes):
     return text
 
 
-def speechbrain_folder(folder, changes=None, seed=0):
+def speechbrain_folder(folder, changes=None, seed=0, device="cpu"):
     """Saves a model, and returns SpeechBrain's EncoderClassifier for it."""
     with tf32(convolutions=False, matmuls=False):
         from hyperpyyaml import load_hyperpyyaml
@@ -98,7 +98,7 @@ def speechbrain_folder(folder, changes=None, seed=0):
             part._save(folder / f"{name}.ckpt")
         else:
             torch.save(part.state_dict(), folder / f"{name}.ckpt")
-    host = EncoderClassifier.from_hparams(source=str(folder), run_opts={"device": "cpu"})
+    host = EncoderClassifier.from_hparams(source=str(folder), run_opts={"device": device})
     host.hparams.label_encoder.ignore_len()
     return host
 

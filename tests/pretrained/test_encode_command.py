@@ -249,6 +249,15 @@ def test_a_list_reads_the_same_however_it_was_saved(encode):
         assert encode("wav.scp")[1].endswith("2 already done, 0 failed\n")
 
 
+def test_a_name_that_is_not_utf8_keeps_its_bytes(encode):
+    record("in/a.wav")
+    os.rename(b"in/a.wav", b"in/caf\xe9.wav")
+    with open("wav.scp", "wb") as file:
+        file.write(b"id\xe9 in/caf\xe9.wav")
+    assert encode("in", "wav.scp")[0] == 0
+    assert sorted(os.listdir(b"out")) == [b"caf\xe9.npy", b"fastenc.json", b"id\xe9.npy"]
+
+
 def test_nothing_to_do_is_an_error(encode):
     os.mkdir("in")
     for arguments, message in (
@@ -259,6 +268,8 @@ def test_nothing_to_do_is_an_error(encode):
         status, _, (error,) = encode(*arguments)
         assert status == 2
         assert message in error
+    record("in/a.wav")
+    assert encode("in", "--write", "scores")[0] == 0
 
 
 @pytest.mark.parametrize(

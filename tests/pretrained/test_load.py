@@ -232,3 +232,31 @@ def test_loading_draws_no_random_numbers_and_copies_work(speaker, recogniser, tm
         for twin in copy.deepcopy(encoder), pickle.loads(pickle.dumps(encoder)):
             assert_each_near(twin.encode(clips), encoder.encode(clips))
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_the_device_path_never_reads_from_the_device(speaker, recogniser, tmp_path):
+    """A meta tensor has no values, so a call that would wait for a GPU fails here."""
+    published.beats_file(tmp_path / "beats.pt", finetuned=True)
+    published.separator_folder(tmp_path / "enh", train_shape_file=["enh_stats_16k"])
+    clips = sounds(9000, 4000, 6000)
+    for source in speaker[0], recogniser[0], tmp_path / "enh", tmp_path / "beats.pt":
+        encoder = fastenc.load(source, "cpu")
+        calls = [encoder.encode, *[encoder.classify] * (encoder.labels is not None)]
+        expected = [[result.shape for result in call(clips)] for call in calls]
+        encoder.place(torch.device("meta"), torch.float32)
+        for given in clips, [clip.to("meta") for clip in clips]:
+            assert [[result.shape for result in call(given)] for call in calls] == expected
+
+
+def test_fingerprints_are_those_that_output_folders_hold(speaker, recogniser, tmp_path):
+    """If one changes, a rerun takes every stored result of that kind for another model's."""
+    published.beats_file(tmp_path / "beats.pt", finetuned=True)
+    published.separator_folder(tmp_path / "enh")
+    found = []
+    for source in speaker[0], recogniser[0], tmp_path / "enh", tmp_path / "beats.pt":
+        encoder = fastenc.load(source)
+        for part in filter(None, (encoder.model, encoder.front, encoder.heads)):
+            for tensor in part.state_dict().values():
+                tensor.fill_(1)
+        found.append(encoder.fingerprint()[:12])
+    assert found == ["cb2bc61b2c4a", "f7630b889d48", "ba1abf82a2e0", "92b5c62d852b"]

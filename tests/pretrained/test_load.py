@@ -73,7 +73,8 @@ def test_espnet_recogniser(tmp_path, trainable, changes):
     host, clips = published.recogniser_folder(tmp_path, **changes), sounds(4000, 16001, 2560, 9000)
     encoder = fastenc.load(tmp_path, trainable)
     assert encoder.sample_rate == changes.get("frontend", {}).get("fs", 16000)
-    assert_each_near(encoder.encode(clips, encoder.sample_rate), map(host, clips))
+    for given in clips, [clip.to(trainable) for clip in clips]:
+        assert_each_near(encoder.encode(given, encoder.sample_rate), map(host, clips))
 
 
 def test_a_clip_too_short_for_a_frame_gives_none(recogniser, tmp_path):

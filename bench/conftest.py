@@ -196,7 +196,7 @@ def race(precision, request, record):
                 field.enter_compiled(build, option.compile_mode, stack)
             elif compiles:
                 field.absent["compiled"] = "left out to save time; --compiled adds it"
-            least = 7 if about.headline and not _emulating(about) else 3
+            least = 5 if about.headline and not _emulating(about) else 3
             pace = (0, 2) if scale.tiny else (option.seconds, least, rounds)
             row = field.run(*pace, flops=flops, traffic=traffic, on_device=on_device)
         tried = not compiles or _compiles(request.node)

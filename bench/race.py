@@ -156,7 +156,7 @@ class Race:
             # Nobody always follows the same neighbour.
             for entry, burst in turns[:: -1 if number % 2 else 1]:
                 self._turn(entry, burst, on_device and GPU)
-            for name in rates if number < 5 else ():
+            for name in rates if number < 3 else ():
                 _, call, amount = limits[name]
                 settle()
                 rates[name].append(amount / min(seconds(call), seconds(call)))

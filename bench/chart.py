@@ -14,7 +14,7 @@ _MARKS = {
     "OpenVINO": ("OpenVINO", "#009e73", "M0-6l5 6l-5 6l-5-6z"),
     "avex": ("avex", "#cc79a7", "M0 5l5-9h-10z"),
 }
-_WIDTH, _LEFT, _RIGHT, _TOP, _LINE = 900, 350, 870, 80, 20
+_WIDTH, _LEFT, _RIGHT, _TOP, _LINE = 940, 390, 910, 80, 20
 
 
 def _text(x, y, words, anchor="start"):

@@ -1,15 +1,18 @@
 """The suite's options, the `race` fixture, and the results file. docs/benchmarks.md has the method."""
 
 import gc
+import re
 import time
+from collections import defaultdict
 from contextlib import ExitStack
+from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from bench import machine, tables
+from bench import machine, tables, targets
 from bench.harness import DEVICE, GPU, complaint, scale
 from bench.peers import RUNTIMES
 from bench.provenance import provenance
@@ -69,7 +72,7 @@ def _about(item):
     for mark in reversed(list(item.iter_markers("row"))):
         about |= dict(zip(_ROW, mark.args, strict=False)) | mark.kwargs
     precision = getattr(item, "callspec", SimpleNamespace(params={})).params.get("precision", "fp32")
-    title = about["title"] or _name(item).replace(f"{precision}-", "").replace(f"[{precision}]", "")
+    title = about["title"] or re.sub(rf"{precision}-|-{precision}|\[{precision}\]", "", _name(item))
     section = item.path.stem.removeprefix("test_")
     return SimpleNamespace(**about | {"title": title, "precision": precision, "section": section})
 
@@ -90,12 +93,19 @@ def _record(item, row):
     _run.results.record(_name(item), row)
 
 
+def _urgency(item):
+    """If time runs out, the rows that have targets are done. Compiling a training step takes the longest."""
+    about, goals = _about(item), targets.GPU if GPU else targets.CPU
+    untargeted = about.goal not in goals
+    return untargeted, about.section == "training", about.precision != ("bf16" if GPU else "fp32")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    for order, item in enumerate(items):
-        item.order = order
-    # If time runs out, the rows that have targets are done.
-    items.sort(key=lambda item: (_about(item).goal is None, _about(item).section == "training"))
+    places = defaultdict(count)
+    for item in items:
+        item.order = next(places[item.path])
+    items.sort(key=_urgency)
     if config.option.resume:
         source = _run.provenance["source"]
         done = [item for item in items if _run.results.has(_name(item), source, _compiles(item))]

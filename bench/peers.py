@@ -130,10 +130,11 @@ def compiler(mode, training):
 
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
-    with config.patch(freezing=not training):
+    # Where a loop breaks the graph, each layer compiles apart. Past the default limit, they would run eagerly.
+    with config.patch(freezing=not training), torch._dynamo.config.patch(recompile_limit=128):
         yield compile_
 
 
 def compiled_from_cache():
     counts = torch._dynamo.utils.counters["inductor"]
-    return counts["fxgraph_cache_hit"] > 0
+    return counts["fxgraph_cache_hit"] > 0 and not counts["fxgraph_cache_miss"]

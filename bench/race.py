@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from tempfile import TemporaryDirectory
@@ -46,10 +46,9 @@ class Race:
             facts["error"] = check_agreement(result, self._expected, self.precision)
 
     def _weigh(self, call, facts):
-        facts["peak_mb"] = memory.peak_megabytes(call)
+        with memory.saved_for_backward(self.trained) if self.trained else nullcontext() as sizes:
+            facts["peak_mb"] = memory.peak_megabytes(call)
         if self.trained:
-            with memory.saved_for_backward(self.trained) as sizes:
-                call()
             facts["saved_mb"] = sum(sizes.values()) / 1e6
 
     def enter(self, name, call, *, checked=True, weighed=True, watch=lambda call: call(), **facts):
@@ -69,7 +68,9 @@ class Race:
         guess = facts["first"]
         # A compiler's first calls say nothing of its later ones, and CUDA graphs are recorded on the second.
         if GPU or guess < 0.5 or not weighed or "setup" in facts:
-            guess = min(seconds(call) for _ in range(3 if GPU else 1))
+            guess = seconds(call)
+        if GPU and (guess < 0.5 or "setup" in facts):
+            guess = min(seconds(call), seconds(call))
         self.entries[name] = _Entry(call, facts, guess=guess)
 
     def enter_fastenc(self, call):

@@ -139,7 +139,7 @@ def _setups(rows):
             *(cell(row["contenders"].get(name, {})) for name in names),
         )
         for row in rows
-        if row["goal"] and row["contenders"].keys() & names
+        if (row["goal"] or "compiled" in row["contenders"]) and row["contenders"].keys() & names
     ]
     return lines and markdown(("Workload", "", *map(_COLUMNS.get, names)), lines)
 

@@ -17,6 +17,7 @@ from fastenc.models.contextual.plan import plan_utterances
 from fastenc.precision import compute_dtype
 
 CLIPS, UTTERANCES = sized((64, 32), (4, 2), (1, 1))
+FRAMES = sized(301, 301, 20)
 
 
 def _goal(title, goal):
@@ -69,10 +70,10 @@ def activations(*shape):
 def test_ecapa_op(race, kind, args, channels, macs):
     """Each side gets the memory layout that it has inside its own model."""
     ours, theirs = twins(kind, *args)
-    rows = activations(CLIPS, 301, channels).mT
+    rows = activations(CLIPS, FRAMES, channels).mT
     planes = rows.contiguous()
     traffic = rows.nbytes + ours(rows).nbytes
-    race(lambda: ours(rows), lambda: theirs(planes), flops=2 * CLIPS * 301 * macs, traffic=traffic)
+    race(lambda: ours(rows), lambda: theirs(planes), flops=2 * CLIPS * FRAMES * macs, traffic=traffic)
 
 
 @pytest.fixture(scope="module")

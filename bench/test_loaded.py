@@ -47,7 +47,8 @@ def run(race, job, encoder, host, lengths):
 
 @_ragged(Ecapa(512), *sized((64, 20), (6, 8), (2, 2)))
 def test_load_speechbrain(race, precision, job, tmp_path):
-    host = speechbrain_folder(tmp_path, {} if scale.tiny else _ECAPA_512, device=str(DEVICE))
+    host = speechbrain_folder(tmp_path, {} if scale.tiny else _ECAPA_512).to(DEVICE)
+    host.device = str(DEVICE)
     encoder = fastenc.load(tmp_path, DEVICE, _DTYPES[precision])
     lengths = [kaldi.HOP * (frames - 1) for frames in job.sizes]
     run(race, job, encoder, lambda x, counts: host.encode_batch(x, counts / x.shape[1]), lengths)

@@ -1,5 +1,6 @@
 """One training step: forward, loss and backward. The optimiser would be the same for all, and is left out."""
 
+import pytest
 import torch
 
 from bench.harness import DEVICE, GPU, check_agreement, first_tensor
@@ -8,9 +9,10 @@ from bench.workloads import CPU_TRAINING, GPU_TRAINING, Conv, Ecapa
 from fastenc.testing.contract import relative_error
 
 # Rounding flips a few ReLUs, which moves gradients far more than outputs. A wrong formula moves them by about 1.
-_GRADIENTS = {"fp32": 0.1 if GPU else 1e-2, "bf16": 0.5}
+_GRADIENTS = {"fp32": 1e-2, "bf16": 0.5}
 
 
+@pytest.mark.parametrize("precision", ["bf16" if GPU else "fp32"], indirect=True)
 @each(GPU_TRAINING if GPU else CPU_TRAINING)
 def test_training(race, job, precision):
     ours, theirs = job.encoder.twins()

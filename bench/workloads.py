@@ -267,10 +267,12 @@ CPU_OTHER_JOBS = (
 )
 # The recipes' dropout: none in ECAPA, and 0.1 in the Transformer and in BEATs, attention included.
 _TRAINED = ECAPA, CONTEXTUAL, Beats(attention_dropout=0.1), CONV
-GPU_TRAINING, CPU_TRAINING = (
-    tuple(
-        Job(encoder, *shape, "training", headline=True)
-        for encoder, shape in zip(_TRAINED, shapes, strict=True)
-    )
-    for shapes in ([(64, 3), (32, 10), (32, 10), (64, 4)], [(4, 3), (2, 5), (1, 5), (8, 4)])
+GPU_TRAINING = tuple(
+    Job(encoder, *shape, "training", headline=True)
+    for encoder, shape in zip(_TRAINED, [(64, 3), (32, 10), (32, 10), (64, 4)], strict=True)
+)
+# On a small CPU, the two Transformers' steps take minutes each to compile.
+CPU_TRAINING = tuple(
+    Job(encoder, *shape, headline=encoder in (ECAPA, CONV))
+    for encoder, shape in zip(_TRAINED, [(4, 3), (2, 5), (1, 5), (8, 4)], strict=True)
 )

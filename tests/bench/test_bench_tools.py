@@ -32,7 +32,17 @@ def tiny(monkeypatch):
 
 def test_the_suite_runs_on_tiny_models(tmp_path):
     path = tmp_path / "results.json"
-    command = sys.executable, "-m", "pytest", "bench", "-q", "--tiny", f"--results={path}", "-k", "not bf16"
+    command = (
+        sys.executable,
+        "-m",
+        "pytest",
+        "bench",
+        "-q",
+        "--tiny",
+        f"--results={path}",
+        "-k",
+        "not (bf16 or untuned)",
+    )
     run = subprocess.run(
         [*command, "--ignore=bench/test_files.py"],
         cwd=ROOT,

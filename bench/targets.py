@@ -115,6 +115,7 @@ GPU = {
     "one stream": ("One stream, one hop", _headline(_faster(10, "upstream"), _within(0.3))),
     "pool": ("StreamPool of 1,024, one hop", _headline(_within(10))),
     "training": ("Training step, each encoder", _in_bf16(*_TRAINING)),
+    "files": ("Waveforms and files to embeddings", (_faster(5, "upstream", text="5× a loop over clips"),)),
     "ecapa op": ("Res2Net chain; attentive pooling", _in_bf16(_faster(3, "compiled"))),
     "block attention": (
         "Block attention",
@@ -145,6 +146,7 @@ CPU = {
     "pool": ("StreamPool of 32, one hop", (_faster(3, "upstream"),)),
     "ragged": ("Ragged batches", (_RAGGED,)),
     "long clip": GPU["long clip"],
+    "files": (GPU["files"][0], (_faster(2, "upstream", text="2× a loop over clips"),)),
 }
 
 

@@ -44,7 +44,7 @@ def test_the_suite_runs_on_tiny_models(tmp_path):
         "not (bf16 or untuned)",
     )
     run = subprocess.run(
-        [*command, "--ignore=bench/test_files.py"],
+        command,
         cwd=ROOT,
         env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,

@@ -3,13 +3,19 @@
 from torch import Tensor
 
 from fastenc.ops.dispatch import recording, run
-from fastenc.ops.library import register
+from fastenc.ops.library import declare
 from fastenc.parameters import Dense, Dropout
 from fastenc.precision import cast, compute_dtype
 from fastenc.reference.dropout import dropout as _dropout
 from fastenc.reference.linear import linear as _linear
 
-register(_dropout, _linear)
+declare(_dropout, lambda x: x.new_empty(x.shape))
+declare(
+    _linear,
+    lambda x, layer, residual: (x if residual is None else residual).new_empty(
+        x.shape[0], layer.bias.shape[0]
+    ),
+)
 
 
 def operand(x: Tensor) -> Tensor:

@@ -69,8 +69,12 @@ class Fused:
     def _named(self, args: tuple[Any, ...]) -> dict[str, Any]:
         return dict(zip(self._names, args, strict=False))
 
+    def given(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """Call `function` with the arguments that it names."""
+        return _call(function, self._named(args))
+
     def keep(self, args: tuple[Any, ...]) -> tuple[Tensor, ...]:
-        return _call(self.derivative.keep, self._named(args)) if hasattr(self.derivative, "keep") else ()
+        return self.given(self.derivative.keep, args) if hasattr(self.derivative, "keep") else ()
 
     def forward(self, args: tuple[Any, ...], kept: tuple[Tensor, ...] | None = None) -> Any:
         launcher = getattr(self.file, self.name)

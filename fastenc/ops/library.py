@@ -22,7 +22,11 @@ def _unlisted(results: list[Tensor]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _register(reference: Callable[..., Any]) -> None:
+def declare(reference: Callable[..., Any], results: Callable[..., Any]) -> None:
+    """Register an op that changes none of its arguments.
+
+    `results` names some of them, and returns empty tensors like the op's results, without branching on a length.
+    """
     name = reference.__name__
 
     def forward(*flat: Any) -> tuple[list[Tensor], list[Tensor]]:
@@ -33,8 +37,11 @@ def _register(reference: Callable[..., Any]) -> None:
     def forward_shapes(*flat: Any) -> tuple[list[Tensor], list[Tensor]]:
         args = unflatten(*flat[:4])
         with inferring_shapes(), torch.no_grad(), settled(args[0]):
-            results = [part.new_empty(part.shape) for part in _listed(reference(*args))]
-            return results, list(fused(name).keep(args) if flat[4] else ())
+            op = fused(name)
+            empty = reference(*args) if results is reference else op.given(results, args)
+            return [part.new_empty(part.shape) for part in _listed(empty)], list(
+                op.keep(args) if flat[4] else ()
+            )
 
     def backward(*flat: Any) -> list[Tensor]:
         grads, wanted, saved = unflatten(*flat)
@@ -81,7 +88,7 @@ def _register(reference: Callable[..., Any]) -> None:
 def register(*references: Callable[..., Any]) -> None:
     """Declare ops that change none of their arguments. The reference gives the shapes of the results."""
     for reference in references:
-        _register(reference)
+        declare(reference, reference)
 
 
 def traceably(name: str, args: tuple[Any, ...], keeping: bool) -> Any:

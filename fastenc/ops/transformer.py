@@ -13,7 +13,7 @@ from fastenc.blocks import Blocks, Spans
 from fastenc.constants import constant
 from fastenc.ops.dense import operand
 from fastenc.ops.dispatch import over, run
-from fastenc.ops.library import register
+from fastenc.ops.library import declare
 from fastenc.parameters import Dense, Dropout, LayerNorm
 from fastenc.precision import compute_dtype
 from fastenc.reference.add_positions import add_positions as _add_positions
@@ -26,9 +26,22 @@ from fastenc.reference.project_norm import project_norm as _project_norm
 from fastenc.reference.qkv import qkv as _qkv
 from fastenc.reference.subsample import subsample as _subsample
 
-register(
-    _add_positions, _assemble, _block_attention, _feed_forward, _layer_norm, _project_norm, _qkv, _subsample
+
+def _taken(x: Tensor, rows: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return x.new_empty((x if rows is None else rows).shape[0], x.shape[1], dtype=dtype)
+
+
+declare(_add_positions, lambda x: x.new_empty(x.shape))
+declare(_assemble, lambda frames, blocks: frames.new_empty(blocks.rows, frames.shape[1]))
+declare(_block_attention, lambda qkv: qkv.new_empty(qkv.shape[0], qkv.shape[1] // 3))
+declare(_feed_forward, lambda residual: residual.new_empty(residual.shape))
+declare(_layer_norm, _taken)
+declare(
+    _project_norm,
+    lambda residual, rows, dtype: (_taken(residual, rows, residual.dtype), _taken(residual, rows, dtype)),
 )
+declare(_qkv, lambda x, dtype: x.new_empty(x.shape[0], 3 * x.shape[1], dtype=dtype))
+declare(_subsample, lambda x, origins, out: x.new_empty(origins[-1].shape[0], out.bias.shape[0]))
 
 
 def _make_frequencies(width: int) -> Tensor:

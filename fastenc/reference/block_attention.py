@@ -11,6 +11,8 @@ from fastenc.precision import cast, wide
 from fastenc.reference import host
 from fastenc.reference.dropout import dropout
 
+_SHORT = 128
+
 
 def _weights(q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
     logits = (q @ k.mT).to(wide(q.dtype)) * q.shape[3] ** -0.5
@@ -29,7 +31,8 @@ def block_attention(qkv: Tensor, spans: Spans, heads: int, drop: Dropout | None)
         kv = kv.index_select(0, spans.key_rows)
     k, v = kv.view(-1, height, 2, heads, width // heads).permute(2, 0, 3, 1, 4).unbind()
     q = q.view(-1, height, heads, width // heads).transpose(1, 2)
-    if drop is None:
+    # SDPA has no second derivative, and saves little memory on a block.
+    if drop is None and not (host.recording(qkv) and height <= _SHORT):
         y = F.scaled_dot_product_attention(q, k, v, mask)
     else:
         numbers = (queries.starts[:, None, None] + torch.arange(height, device=q.device)) * heads

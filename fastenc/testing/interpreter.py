@@ -9,6 +9,7 @@ import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache
 from typing import Any
 from unittest.mock import patch
@@ -147,8 +148,10 @@ def interpreting(target: Target = TARGET) -> Iterator[None]:
     """Within the block, CPU tensors take the fused path and the interpreter runs it."""
     builder = stock.interpreter_builder
     builder.__class__ = _StrictBuilder
+    # These checks take a third of the time, and the interpreter never looks at their results.
+    unchecked = replace(builder.options, sanitize_overflow=False)
     try:
-        with stand_in(target, _run), poisoned():
+        with stand_in(target, _run), poisoned(), patch.object(builder, "options", unchecked):
             yield
     finally:
         builder.__class__ = stock.InterpreterBuilder

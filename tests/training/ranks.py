@@ -32,7 +32,10 @@ def check(kind, backend):
         for batch in batches:
             loss_of(output(alone, *batch)).backward()
     # The ranks swap batches. A second step is also where a parameter that one path skipped would be noticed.
-    with interpreting() if backend == "triton" and not CUDA else nullcontext(), fastenc.options(backend=backend):
+    with (
+        interpreting() if backend == "triton" and not CUDA else nullcontext(),
+        fastenc.options(backend=backend),
+    ):
         for turn in range(2):
             loss_of(output(shared, *batches[(dist.get_rank() + turn) % 2])).backward()
     assert_same_step(gradients(shared.module), gradients(alone))
@@ -45,7 +48,9 @@ def check_synchronised_batch_norm():
     mine = slice(3 * dist.get_rank(), 3 * dist.get_rank() + 3)
     alone(x, lengths).sin().sum().backward()
     (2 * shared(x[mine], lengths[mine]).sin().sum()).backward()
-    assert_same_step(*(gradients(m) | {n: b.cpu().float() for n, b in m.named_buffers()} for m in (shared.module, alone)))
+    assert_same_step(
+        *(gradients(m) | {n: b.cpu().float() for n, b in m.named_buffers()} for m in (shared.module, alone))
+    )
 
 
 if __name__ == "__main__":

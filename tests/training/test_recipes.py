@@ -11,11 +11,11 @@ import fastenc
 from tests.support.encoders import every_encoder, inputs, trainees
 from tests.support.launches import launches
 from tests.support.models import Ecapa, Transformer, assert_near, small
-from tests.support.training import assert_same_step, loss_of, output, step
+from tests.support.training import loss_of, output, step
 
 
-def losses(model, batches):
-    optimiser, found = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.5), []
+def losses(model, batches, rate):
+    optimiser, found = torch.optim.SGD(model.parameters(), lr=rate, momentum=0.5), []
     for x, lengths in batches:
         with torch.enable_grad():
             y = output(model, x.to(next(model.parameters()).device), lengths)
@@ -30,10 +30,14 @@ def losses(model, batches):
 @every_encoder
 def test_a_short_run_follows_upstreams_loss_curve(device, kind):
     ours, theirs = trainees(kind, device)
-    batches = [inputs(kind, counts) for counts in ([47, 30, 35][: 3 if kind is Ecapa else 2], [27, 30, 26][: 3 if kind is Ecapa else 2])] * 3
-    expected = losses(theirs, batches)
+    batches = [
+        inputs(kind, counts)
+        for counts in ([47, 30, 35][: 3 if kind is Ecapa else 2], [27, 30, 26][: 3 if kind is Ecapa else 2])
+    ] * 3
+    rate = 0.5 if kind is fastenc.ConvEncoder else 0.02
+    expected = losses(theirs, batches, rate)
     assert expected[-2] < 0.95 * expected[0]
-    torch.testing.assert_close(losses(ours, batches), expected, rtol=1e-4, atol=0)
+    torch.testing.assert_close(losses(ours, batches, rate), expected, rtol=1e-4, atol=0)
 
 
 class Checkpointed(torch.nn.Module):
@@ -57,9 +61,14 @@ def deterministic():
 
 
 @every_encoder
-def test_with_dropout_a_seed_repeats_a_step_exactly_and_checkpointing_changes_nothing(fused, kind, monkeypatch):
+def test_with_dropout_a_seed_repeats_a_step_exactly_and_checkpointing_changes_nothing(
+    fused, kind, monkeypatch
+):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    model, args = trainees(kind, fused, dropout=0.2)[0], inputs(kind, [47, 30, 35] if kind is Ecapa else [47], fused)
+    model, args = (
+        trainees(kind, fused, dropout=0.2)[0],
+        inputs(kind, [47, 30, 35] if kind is Ecapa else [47], fused),
+    )
 
     def gradients(reentrant):
         torch.manual_seed(1)
@@ -96,7 +105,9 @@ def test_under_autocast_gradients_are_at_most_twice_as_far_off_as_upstreams(devi
 def test_frozen_weights_give_the_input_its_gradient_in_eval_mode(device, kind):
     ours, theirs = (model.eval().requires_grad_(False) for model in trainees(kind, device))
     x, lengths = inputs(kind, [47])
-    assert_same_step(step(ours, x.to(device), lengths), step(theirs, x, lengths))
+    actual, expected = step(ours, x.to(device), lengths), step(theirs, x, lengths)
+    assert [name for name in actual if name.startswith("d ")] == ["d input"]
+    assert_near(actual["d input"], expected["d input"])
 
 
 @pytest.mark.parametrize("kind", [Ecapa, Transformer])

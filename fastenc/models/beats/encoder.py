@@ -31,7 +31,7 @@ _MARKERS = ("patch_embedding_pad", "raw2fbank_pad")
 
 
 class _Statistic:
-    """The value that was set, or else the one that the loaded weights were trained with."""
+    """The value that the loaded weights were trained with. One that is set on the model hides it."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -40,13 +40,7 @@ class _Statistic:
         if model is None:
             return self
         trained = ESPNET_STATISTICS if hasattr(model, _MARKERS[0]) else MICROSOFT_STATISTICS
-        return vars(model).get(self.name, trained[self.name])
-
-    def __set__(self, model: Any, value: Any) -> None:
-        least = 0 if self.name == "fbank_std" else -math.inf
-        if not isinstance(value, Real) or not least < float(value) < math.inf:
-            raise InputError(f"{self.name} is {value!r}; expected a finite number above {least}")
-        vars(model)[self.name] = value
+        return trained[self.name]
 
 
 class BeatsEncoder(nn.Module):
@@ -119,6 +113,14 @@ class BeatsEncoder(nn.Module):
             check_at_least(1, max_positions=max_positions)
             self.cross_embed_positions = heads.make_positions(max_positions or 0, width)
         self.reload_pretrained_parameters()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Not in _Statistic: torch.compile 2.11 recurses on a descriptor that reads the instance's own entry.
+        if name in ESPNET_STATISTICS:
+            least = 0 if name == "fbank_std" else -math.inf
+            if not isinstance(value, Real) or not least < float(value) < math.inf:
+                raise InputError(f"{name} is {value!r}; expected a finite number above {least}")
+        super().__setattr__(name, value)
 
     def output_size(self) -> int:
         return self._output_size

@@ -11,7 +11,7 @@ from fastenc.reference.batch_norm import batch_norm, scale_and_shift
 
 
 def channel_slab(x: Tensor) -> int:
-    return host.slab(x, x.shape[1], 8 * len(x), least=128)
+    return host.slab(x, x.shape[1], 8 * x.shape[0], least=128)
 
 
 def weighted_moments(x: Tensor, layout: Layout, weights: Tensor | None) -> Tensor:

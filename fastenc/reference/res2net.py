@@ -39,7 +39,10 @@ def res2net(
 
     def step(weight: Tensor, layer: Dense, scale: Tensor, shift: Tensor, v: Tensor) -> Tensor:
         y = linear(
-            v.index_select(0, rows).view(len(v), -1), Dense(weight, layer.bias), convolution=True, relu=True
+            v.index_select(0, rows).view(v.shape[0], -1),
+            Dense(weight, layer.bias),
+            convolution=True,
+            relu=True,
         )
         return torch.addcmul(shift, y, scale).to(dtype)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -12,11 +12,13 @@ from fastenc import ops, transfer
 from fastenc.errors import InputError
 from fastenc.layout import Layout, readable
 from fastenc.models import children
-from fastenc.models.checks import check_matches_weights, check_shape
+from fastenc.models.checks import check_in_graph, check_matches_weights, check_shape
 from fastenc.models.ecapa.running import Running
 from fastenc.parameters import BatchNorm
 from fastenc.precision import compute_dtype
 from fastenc.symbolic import symbolic
+
+_MOST = 1 + 1e-5
 
 
 def _upstream_counts(lengths: Tensor, width: int) -> Tensor:
@@ -36,14 +38,18 @@ def _intended_counts(lengths: Tensor, width: int) -> Tensor:
 
 def _checked(lengths: Tensor, items: int, device: torch.device) -> Tensor:
     check_shape("lengths", lengths, items)
-    lengths = lengths if lengths.is_floating_point() else lengths.float()
-    lengths = lengths.detach().to(device) if symbolic() else transfer.for_planning(lengths, device)
+    lengths = transfer.for_planning(lengths if lengths.is_floating_point() else lengths.float(), device)
     if readable(lengths):
         for item, length in enumerate(lengths.tolist()):
-            if not 0 < length <= 1 + 1e-5:
+            if not 0 < length <= _MOST:
                 raise InputError(
                     f"lengths[{item}] is {length:g}; expected a fraction of the batch's length, in (0, 1]"
                 )
+    elif symbolic():
+        fractions = (lengths > 0) & (lengths <= _MOST)
+        check_in_graph(
+            fractions, "lengths has a value that is not a fraction of the batch's length, in (0, 1]"
+        )
     return lengths
 
 
@@ -56,24 +62,21 @@ class Clips:
     lengths: Tensor | None  # The user's own, for children that take them.
     alone: bool  # Whether each clip is computed as if it had no neighbours.
     lost: int  # Frames that convolutions of even size have taken from every clip.
-    running: Running = field(default_factory=Running)
+    running: Running
 
     @staticmethod
     def plan(x: Tensor, width: int, lengths: Tensor | None, alone: bool, lost: int = 0) -> Clips:
         """For a batch of `width` frames, of which convolutions of even size have taken `lost`."""
         items, left, packing = x.shape[0], width - lost, None
-        # A traced graph cannot read lengths, so the host has nothing to plan.
-        place = x.device if symbolic() else transfer.planning_device(x.device)
-        frames = valid = Layout.uniform(items, left, place)
+        frames = valid = Layout.uniform(items, left, transfer.planning_device(x.device))
         if lengths is not None and alone:
             counts = _intended_counts(_checked(lengths, items, x.device), width) - lost
             frames = valid = Layout.tightest(counts.clamp(1, left), left)
             packing = None if frames.pitch == left else frames.rows_in_padded(left)
         elif lengths is not None:
             valid = frames.prefix(_upstream_counts(_checked(lengths, items, x.device), left))
-        if place != x.device:
-            frames, valid, packing = transfer.upload((frames, valid, packing), x.device)
-        return Clips(frames, valid, packing, left, lengths, alone, lost)
+        frames, valid, packing = transfer.upload((frames, valid, packing), x.device)
+        return Clips(frames, valid, packing, left, lengths, alone, lost, Running())
 
     def shortened(self, lost: int) -> Clips:
         if not lost:
@@ -145,7 +148,7 @@ def call_over_time(
 ) -> Tensor:
     """Call a child that mixes frames, in a slot meant for `kind`, without letting it read the padding."""
     clips = x.clips
-    if type(module) is kind or not clips.ragged:
+    if children.is_a(module, kind) or not clips.ragged:
         with children.handing(module, clips):
             return children.call(module, x.batch(), **({"lengths": clips.lengths} if lengths else {}))
     y = children.by_length(

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastenc.symbolic import symbolic
+from fastenc.symbolic import symbolic, untraced
 
 COPIES = 8
 # How far a table goes on after the bias has become constant: a query tile and a key tile.
@@ -34,6 +34,7 @@ def gate_values(outputs: Tensor, scale: Tensor) -> Tensor:
     return u * (v * scale - 1) + 2
 
 
+@untraced  # A compiler may round differently, and some steps fall exactly on a distance.
 def buckets(count: int, max_distance: int) -> Tensor:
     """(COPIES, 2 · reach): the embedding's row for each entry of a table.
 

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastenc.kernels import common
-from fastenc.kernels.dropout import _ODD, _keys
+from fastenc.kernels.dropout import _keys
 from fastenc.kernels.runtime import cdiv, launch
 from fastenc.layout import Layout
 from fastenc.parameters import Dropout
@@ -26,7 +26,7 @@ def query_hashes(drop: Dropout, numbers: tl.tensor) -> tl.tensor:
 @triton.jit
 def gains(drop: Dropout, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
     """What `thinned` would multiply by, from hashes that broadcast against each other."""
-    return tl.where((queries ^ keys) * _ODD > (drop.cutoff - 0x800001) * 256 + 255, drop.gain, 0.0)
+    return tl.where(queries * keys > (drop.cutoff - 0x800001) * 256 + 255, drop.gain, 0.0)
 
 
 @triton.jit(do_not_specialize=["tiles", "rows"])

@@ -76,8 +76,8 @@ def test_one_graph_serves_every_length(device, training):
 def test_export_keeps_the_length_free():
     model, free = small(fastenc.ConvEncoder), torch.export.Dim.DYNAMIC
     example = torch.randn(2, 333), torch.tensor([333, 100])
-    program = torch.export.export(model, example, dynamic_shapes=({1: free}, None)).module()
-    other = torch.randn(2, 2001), torch.tensor([2001, 5])
+    program = torch.export.export(model, example, dynamic_shapes=({0: free, 1: free}, {0: free})).module()
+    other = torch.randn(3, 2001), torch.tensor([2001, 5, 700])
     for actual, expected in zip(program(*other), model(*other), strict=True):
         assert_near(actual, expected)
 

@@ -5,7 +5,7 @@ import copy
 import torch
 
 from bench.beats_peers import beats_peers
-from bench.harness import GPU, first_tensor, scale
+from bench.harness import GPU, first_tensor
 from bench.rows import each
 from bench.workloads import BEATS, CPU_JOBS, CPU_OTHER_JOBS, GPU_JOBS, GPU_OTHER_JOBS, Conv, shared_twins
 from fastenc.precision import compute_dtype
@@ -20,9 +20,9 @@ def least_traffic(job, model, x):
 
 def quadratic_obstacle(job):
     """Upstream's BEATs holds several heads × tokens × tokens arrays at once."""
-    if job.encoder != BEATS or scale.tiny:
+    if job.encoder != BEATS:
         return None
-    needed = 6 * 4 * 12 * job.clips * BEATS.tokens(max(job.sizes)) ** 2
+    needed = 6 * 4 * 12 * job.clips * BEATS.tokens(BEATS.size(job.seconds)) ** 2
     room = 0.6 * torch.cuda.get_device_properties(0).total_memory if GPU else 8e9
     return f"its attention would take an estimated {needed / 1e9:.0f} GB" if needed > room else None
 

@@ -56,7 +56,8 @@ def test_the_suite_runs_on_tiny_models(tmp_path):
     assert {row["goal"] for row in rows} >= set(CPU)
     # No peer is missing through a fault of the suite's.
     reasons = {reason for row in rows for reason in row["absent"].values()}
-    assert [reason for reason in reasons if not reason.startswith(("left out", "not installed"))] == []
+    expected = "left out", "not installed", "its attention would take"
+    assert [reason for reason in reasons if not reason.startswith(expected)] == []
     assert all(row["contenders"]["upstream"]["saved_mb"] > 0 for row in rows if row["section"] == "training")
     page = tables.page(content, "tiny")
     assert all(row["title"] in page for row in rows)

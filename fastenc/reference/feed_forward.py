@@ -40,6 +40,6 @@ def feed_forward(
     if inner is None:
         hidden = linear(cast(x, dtype), expand, relu=True)
     else:
-        hidden = rectified(linear(cast(x, dtype), expand), inner)
-        contract = Dense(contract.weight * inner.gain, contract.bias)
+        gain = inner.gain  # It passes through the ReLU, so the narrow side can take it.
+        hidden = rectified(linear(cast(x, dtype) * gain, Dense(expand.weight, expand.bias * gain)), inner)
     return linear(hidden, contract, residual=residual, drop=outer)

@@ -53,8 +53,12 @@ def slab(x: Tensor, count: int, elements_each: int, least: int = 1) -> int:
         return count
     if not x.is_cpu:
         return max(count, 1)
-    slabs = -(-count // max(least, _SLAB_ELEMENTS // max(elements_each, 1)))
-    return -(-count // slabs) if slabs else 1
+    parts = -(-count // max(least, _SLAB_ELEMENTS // max(elements_each, 1)))
+    return -(-count // parts) if parts else 1
+
+
+def slabs(x: Tensor, rows: Tensor, elements_each: int) -> tuple[Tensor, ...]:
+    return (rows,) if symbolic() else rows.split(slab(x, len(rows), elements_each))
 
 
 def join(slabs: list[Tensor], dim: int = 0) -> Tensor:

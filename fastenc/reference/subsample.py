@@ -25,7 +25,7 @@ def _stage(x: Tensor, origins: Tensor, layers: list[tuple[Dense, int]], out: Den
     window, _ = receptive_field([(layer.weight.shape[-1], stride) for layer, stride in layers])
     rows = torch.where(origins[:, None] < 0, -1, origins[:, None] + torch.arange(window, device=x.device))
     slabs = []
-    for part in rows.split(host.slab(x, len(rows), 2 * x.shape[1] * len(layers[0][0].bias))):
+    for part in host.slabs(x, rows, 2 * x.shape[1] * len(layers[0][0].bias)):
         y = take(x.flatten(1), part.flatten()).view(*part.shape, *x.shape[1:]).permute(0, 3, 1, 2)
         for layer, stride in layers:
             y = F.conv2d(y, *layer, stride).relu_()

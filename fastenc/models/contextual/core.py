@@ -5,7 +5,6 @@ It knows nothing of the layer type. A layer is a function of the rows and of the
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from fastenc.blocks import Spans, Unfolded, unfold
 from fastenc.errors import InputError
 from fastenc.layout import take
 from fastenc.models import children
+from fastenc.symbolic import remembered
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +28,7 @@ class Pass:
     # For streams: given a layer's number and input, fills the spare rows and saves the newest contexts.
     carry: Callable[[int, Tensor], Tensor] | None = None
 
-    @cached_property
+    @remembered
     def unfolded(self) -> Unfolded:
         return unfold(self.spans, self.rows)
 

@@ -27,7 +27,7 @@ def subsampled(length: Count, convolutions: Convolutions) -> Count:
     """The outputs that `length` inputs give."""
     for size, stride in convolutions:
         length = (length - size) // stride + 1
-    return length * (length > 0)
+    return length.clamp(min=0) if isinstance(length, Tensor) else torch.sym_max(length, 0)
 
 
 class Conv2dSubsamplingWOPosEnc(nn.Module):
@@ -82,12 +82,14 @@ class Embedding:
     )  # With no convolutions: for each frame, its row of the batch, unless they are the same.
 
     @staticmethod
-    def plan(lengths: Tensor, width: int, convolutions: Convolutions) -> "Embedding":
-        source = before = Layout.uniform(len(lengths), width, lengths.device).prefix(lengths)
+    def plan(lengths: Tensor, width: int, convolutions: Convolutions, full: bool = False) -> "Embedding":
+        """With `full`, the padding counts as input."""
+        source = Layout.uniform(lengths.shape[0], width, lengths.device)
+        source = before = source if full else source.prefix(lengths)
         origins = []
         for stage in (convolutions[:2], *([later] for later in convolutions[2:])):
             lengths, width = subsampled(lengths, stage), subsampled(width, stage)
-            after = Layout.tightest(lengths, width)
+            after = Layout.tightest(lengths, width, full)
             rows = before.starts[after.item] + after.position * receptive_field(stage)[1]
             origins.append(rows if after.dense else torch.where(after.inside, rows, -1))
             before = after
@@ -124,7 +126,7 @@ def _project(module: nn.Module, x: Tensor, plan: Embedding) -> Tensor | None:
     if layer is None or norm is None or dropout is None or not children.stock(module[3], nn.ReLU):
         return None
     y = ops.linear(ops.take_rows(x.flatten(0, 1), plan.packing), layer)
-    return nn.functional.dropout(ops.layer_norm(y, norm, relu=True, dtype=norm_dtype(y)), dropout)
+    return ops.dropout(ops.layer_norm(y, norm, relu=True, dtype=norm_dtype(y)), dropout)
 
 
 def embed(module: nn.Module | None, x: Tensor, plan: Embedding, subsamples: bool) -> Tensor:

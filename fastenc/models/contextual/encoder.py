@@ -142,6 +142,8 @@ class ContextualBlockTransformerEncoder(nn.Module):
         self, xs_pad: Tensor, ilens: Tensor, prev_states: StreamState | None = None, is_final: bool = True
     ) -> tuple[Tensor, Tensor, StreamState | None]:
         """One chunk of each stream: the frames that are now ready, their counts, and the next call's state."""
+        if torch.compiler.is_compiling():  # What runs next depends on the lengths' values.
+            return torch.compiler.disable(self.forward_infer)(xs_pad, ilens, prev_states, is_final)
         return encode_chunk(self, xs_pad, self._checked(xs_pad, ilens), prev_states, is_final)
 
     def _padded_counts(self, lengths: Tensor, width: int) -> Tensor:
@@ -159,6 +161,6 @@ class ContextualBlockTransformerEncoder(nn.Module):
             raise InputError(
                 f"xs_pad has dtype {xs_pad.dtype}; expected integer tokens for input_layer='embed'"
             )
-        if not len(xs_pad):
+        if not xs_pad.shape[0]:
             raise InputError(f"xs_pad has shape {tuple(xs_pad.shape)}; expected at least one utterance")
         return check_lengths("ilens", ilens, xs_pad)

@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastenc import ops
@@ -156,13 +155,12 @@ def _attend(w: Weights, x: Tensor, run: Pass, rows: Tensor | None, unfolded: boo
 
 def _convolve(w: Weights, x: Tensor, residual: Tensor, layout: Layout) -> Tensor:
     expand, contract, dropout = w.feed_forward
-    hidden = F.dropout(ops.conv1d(x, layout, layout, expand, relu=True), dropout)
-    fused = None if w.dropout else residual
+    hidden = ops.dropout(ops.conv1d(x, layout, layout, expand, relu=True), dropout)
     if contract.weight.dim() == 2:
-        y = ops.linear(hidden, contract, residual=fused)
-    else:
-        y = ops.conv1d(hidden, layout, layout, contract, residual=fused)
-    return residual + F.dropout(y, w.dropout) if w.dropout else y
+        return ops.linear(hidden, contract, residual=residual, dropout=w.dropout)
+    if w.dropout:
+        return residual + ops.dropout(ops.conv1d(hidden, layout, layout, contract), w.dropout)
+    return ops.conv1d(hidden, layout, layout, contract, residual=residual)
 
 
 def run_layer(layer: nn.Module, x: Tensor, run: Pass, rows: Tensor | None) -> Tensor:

@@ -58,13 +58,13 @@ def plan_utterances(
 
     `counts` are the frames to mask by and to report, where a host has its own rule for them.
     """
-    embedding = Embedding.plan(lengths if alone else torch.full_like(lengths, width), width, convolutions)
+    embedding = Embedding.plan(lengths, width, convolutions, full=not alone)
     frames, counts = embedding.frames, subsampled(lengths, convolutions) if counts is None else counts
     output = Output.plan(frames, subsampled(width, convolutions), counts)
     if not geometry.size or frames.longest <= geometry.size:
         return embedding, plan_whole(frames, frames if alone else frames.prefix(counts)), output
-    most = -((geometry.size - frames.longest) // geometry.hop) + 1
-    owners = Layout.tightest(geometry.covering(frames.lengths), most)
+    most = (frames.longest - geometry.size + geometry.hop - 1) // geometry.hop + 1
+    owners = Layout.tightest(geometry.covering(frames.lengths), most, full=not alone)
     return (
         embedding,
         Cut(cut(geometry, frames, owners), owners, emitted_rows(geometry, owners, frames)),

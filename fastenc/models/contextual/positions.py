@@ -22,7 +22,7 @@ class StreamPositionalEncoding(nn.Module):
         self.dropout = nn.Dropout(dropout_rate)
 
     def forward(self, x: Tensor, start_idx: int = 0) -> Tensor:
-        positions = torch.arange(start_idx, start_idx + x.shape[1], device=x.device).repeat(len(x))
+        positions = torch.arange(start_idx, start_idx + x.shape[1], device=x.device).repeat(x.shape[0])
         return self.dropout(ops.add_positions(x.flatten(0, 1), positions, self.xscale).view_as(x))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -31,12 +31,16 @@ class StreamPositionalEncoding(nn.Module):
 
 
 def scale_of(module: Any) -> float | None:
-    """The scale of a stock sinusoidal encoding, ours or ESPnet's, that drops nothing."""
+    """The scale of a stock sinusoidal encoding, ours or ESPnet's."""
     kind = type(module)
     theirs = kind.__name__ == "StreamPositionalEncoding" and kind.__module__.startswith("espnet")
     if (kind is StreamPositionalEncoding or theirs) and children.unhooked(module):
-        return module.xscale if children.dropout_of(module.dropout) == 0 else None
+        return None if children.dropout_of(module.dropout) is None else module.xscale
     return None
+
+
+def _rate(module: Any) -> float:
+    return children.dropout_of(module.dropout) or 0.0
 
 
 def _call(module: nn.Module, x: Tensor, layout: Layout, start: int) -> Tensor:
@@ -45,8 +49,9 @@ def _call(module: nn.Module, x: Tensor, layout: Layout, start: int) -> Tensor:
 
 def positioned(module: nn.Module, x: Tensor, frames: Layout, positions: Tensor) -> Tensor:
     """The first layer's input, for utterances that are not cut into blocks."""
-    scale = scale_of(module)
-    return _call(module, x, frames, 0) if scale is None else ops.add_positions(x, positions, scale)
+    if (scale := scale_of(module)) is None:
+        return _call(module, x, frames, 0)
+    return ops.add_positions(x, positions, scale, _rate(module))
 
 
 def assembled(
@@ -55,7 +60,7 @@ def assembled(
     """The first layer's input, for blocks. An encoding that is called must see all items `done` blocks in."""
     module = encoder.pos_enc
     if (scale := scale_of(module)) is not None:
-        return ops.assemble(x, blocks, scale, encoder.init_average, encoder.ctx_pos_enc)
+        return ops.assemble(x, blocks, scale, encoder.init_average, encoder.ctx_pos_enc, _rate(module))
     contexts = summarise(*gather_blocks(x, blocks), encoder.init_average)
     if encoder.ctx_pos_enc:
         contexts = _call(module, contexts, owners, done)

@@ -28,16 +28,16 @@ def transform(
     """Frames through positions and layers, to output frames that still lack the last norm."""
     if isinstance(plan, Whole):
         x = positioned(encoder.pos_enc, x, frames, plan.positions)
-        run = Pass(plan.spans, len(x), frames.items, None)
+        run = Pass(plan.spans, x.shape[0], frames.items, None)
     else:
         x = assembled(encoder, x, plan.blocks, frames, plan.owners, done)
-        run = Pass(plan.blocks.spans, len(x), frames.items, plan.wanted, carry)
+        run = Pass(plan.blocks.spans, x.shape[0], frames.items, plan.wanted, carry)
     return run_layers(encoder.encoders, x, run, run_layer)
 
 
 def emit(encoder: Any, x: Tensor, output: Output) -> Tensor:
     """Output frames through the last norm, to a padded batch."""
-    shape = len(output.lengths), output.width, x.shape[1]
+    shape = output.lengths.shape[0], output.width, x.shape[1]
     if not encoder.normalize_before:
         return ops.take_rows(x, output.rows).view(shape)
     if (norm := children.layer_norm_of(encoder.after_norm, x.shape[1])) is not None:

@@ -15,6 +15,7 @@ from fastenc.kernels.backward.products import stretches
 from fastenc.kernels.runtime import cdiv, launch
 
 _ROWS, _CHANNELS, _MERGED = 32, 64, 32
+_PARTS = tl.constexpr(32)
 
 
 @triton.jit
@@ -37,11 +38,11 @@ def store_part(
 def merged(partial: tl.tensor, parts: int, c: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """The mean and variance of all the parts. The first is not empty."""
     origin = common.load_vector(partial, c, C)
-    mass = tl.zeros((32,), tl.float32)
-    total = tl.zeros((32, c.shape[0]), tl.float32)
+    mass = tl.zeros((_PARTS,), tl.float32)
+    total = tl.zeros((_PARTS, c.shape[0]), tl.float32)
     squares = total
-    for first in range(0, parts, 32):
-        part = first + tl.arange(0, 32).to(tl.int64)
+    for first in range(0, parts, _PARTS):
+        part = first + tl.arange(0, _PARTS).to(tl.int64)
         rows, live = partial + part * 3 * C, part < parts
         count = tl.load(rows + 2 * C, mask=live, other=0.0)
         moved = common.load_tile(rows, live, c, C) - origin[None, :]

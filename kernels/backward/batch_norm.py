@@ -26,6 +26,7 @@ from fastenc.layout import Layout
 from fastenc.parameters import BatchNorm
 
 _ROWS, _CHANNELS, _FINISHED = 32, 64, 32
+_PARTS = tl.constexpr(32)
 
 
 @triton.jit
@@ -46,10 +47,10 @@ def store_sums(
 @triton.jit
 def finished(sums: tl.tensor, parts: int, norm: BatchNorm, c: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """The norm's four gradients."""
-    plain = tl.zeros((32, c.shape[0]), tl.float32)
+    plain = tl.zeros((_PARTS, c.shape[0]), tl.float32)
     centred = plain
-    for first in range(0, parts, 32):
-        part = first + tl.arange(0, 32).to(tl.int64)
+    for first in range(0, parts, _PARTS):
+        part = first + tl.arange(0, _PARTS).to(tl.int64)
         plain += common.load_tile(sums + part * 2 * C, part < parts, c, C)
         centred += common.load_tile(sums + part * 2 * C + C, part < parts, c, C)
     inverse = tl.rsqrt(tl.load(norm.variance + c, mask=c < C, other=1.0).to(tl.float32) + norm.eps)

@@ -98,8 +98,9 @@ def _res2net_step_gradient(
         live, sound = first + r < length, sound_rows(first, length, halo, BM)
         slot = scratch + tl.program_id(0).to(tl.int64) * (BM * WIDTH)
         own = row * inner + (part - 1) * WIDTH
+        # Addresses hoisted out of these two loops would spill.
         if norm is not None:
-            for chunk in tl.range(0, WIDTH, BN, num_stages=1):
+            for chunk in tl.range(0, WIDTH, BN, num_stages=1, disable_licm=True):
                 c = chunk + tl.arange(0, BN)
                 if sums is not None:
                     d_norm = finished(sums, parts, norm, c, WIDTH)
@@ -121,7 +122,7 @@ def _res2net_step_gradient(
             tl.debug_barrier()  # Threads read rows that others wrote.
         t, window = first + r, (first, tl.minimum(length - first, BM))
         wide = row * channels + part * WIDTH
-        for chunk in tl.range(0, WIDTH, BN, num_stages=1):
+        for chunk in tl.range(0, WIDTH, BN, num_stages=1, disable_licm=True):
             k = chunk + tl.arange(0, BN)
             if norm is None:
                 dv = _tile(grad + wide + r * channels, sound, k, WIDTH)

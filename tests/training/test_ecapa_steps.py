@@ -46,6 +46,14 @@ def test_a_step_on_a_padded_batch(device, options):
     assert_trains_alike(ours, theirs, device, clips(), LENGTHS)
 
 
+def test_training_mode_without_gradients_updates_the_running_statistics(fused):
+    ours, theirs = (model.train() for model in pair(Ecapa, fused, **ONE_BLOCK))
+    x = clips(8)
+    assert_near(ours(x.to(fused)), theirs(x))
+    for actual, expected in zip(ours.buffers(), theirs.buffers(), strict=True):
+        assert_near(actual, expected)
+
+
 def test_every_step_is_a_kernel():
     with unlaunched():
         assert fastenc.explain(small(Ecapa).train(), clips(), LENGTHS).fused

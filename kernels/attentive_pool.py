@@ -80,6 +80,7 @@ def attentive_pool(
     side = tile_side(width)
     tile = next(tile for size, tile in _TILES.items() if side * x.element_size() <= size)._replace(k=side)
     out = x.new_empty(layout.items, 2 * channels, dtype=dtype)
+    raw, totals = kept or (None, None)
     launch(
         _attentive_pool,
         (layout.items * cdiv(channels, tile.m),),
@@ -90,7 +91,8 @@ def attentive_pool(
             layer.weight.to(hidden.dtype),
             norm,
             out,
-            *(kept or (None, None)),
+            raw,
+            totals,
             layout.spans,
             floor,
         ),

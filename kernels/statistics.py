@@ -21,7 +21,7 @@ _PARTS = tl.constexpr(32)
 @triton.jit
 def store_part(
     partial: tl.tensor,
-    part: int,
+    part: tl.tensor,
     c: tl.tensor,
     C: tl.constexpr,
     mean: tl.tensor,

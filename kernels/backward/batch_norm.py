@@ -36,7 +36,7 @@ def centre(norm: BatchNorm, c: tl.tensor, C: int) -> tl.tensor:
 
 @triton.jit
 def store_sums(
-    sums: tl.tensor, part: int, c: tl.tensor, C: int, plain: tl.tensor, centred: tl.tensor
+    sums: tl.tensor, part: tl.tensor, c: tl.tensor, C: int, plain: tl.tensor, centred: tl.tensor
 ) -> None:
     if sums is not None:
         at = sums + part.to(tl.int64) * 2 * C + c

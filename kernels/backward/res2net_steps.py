@@ -198,7 +198,8 @@ def backward(
             **options,
         )
         d_out, d_earlier = d_earlier, d_out
-    d_weights = d_biases = (None,) * steps
+    d_weights: tuple[Tensor | None, ...] = (None,) * steps
+    d_biases = d_weights
     if dz is not None and v is not None:
         shape = steps * width, width, options["TAPS"]
         d_weights = filter_gradient(dz, v, layout, layout, shape, dilation, True).chunk(steps)

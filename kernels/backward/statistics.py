@@ -76,8 +76,8 @@ def measured_gradient(
     count, length = stretches(y, rows, _ROWS, across, waves=6) if layout is None else (layout.items, 0)
     dy = torch.empty_like(y)
     sums = y.new_empty(count, channels, dtype=torch.float32) if summed else None
-    args = y, mean, *grads, dy, sums, layout and layout.spans, rows, length
-    launch(_measured_gradient, (count * across,), *args, C=channels, RELU=relu, BM=_ROWS, BN=_CHANNELS)
+    args = mean, *grads, dy, sums, layout and layout.spans, rows, length
+    launch(_measured_gradient, (count * across,), y, *args, C=channels, RELU=relu, BM=_ROWS, BN=_CHANNELS)
     return dy, sums
 
 

@@ -4,9 +4,12 @@ import pytest
 import torch
 
 from fastenc import ops
+from fastenc.kernels.backward.batch_norm import norm_gradients
+from fastenc.kernels.statistics import merge
 from fastenc.layout import Layout
 from fastenc.reference.batch_norm import with_statistics
-from tests.support.ops import batch_norm, check, check_gradients, dense, every_dtype, items
+from tests.support.models import assert_near
+from tests.support.ops import batch_norm, check, check_gradients, converted, dense, every_dtype, items
 
 
 def finite(lengths, width, packed):
@@ -68,6 +71,15 @@ def test_statistics(fused, dtype):
         return tuple(part.to(x.dtype) for part in ops.statistics(x))
 
     check_gradients(op, torch.randn(150, 70) * torch.arange(150)[:, None] / 50 + 1, dtype=dtype, device=fused)
+
+
+def test_many_partial_results_are_merged(fused):
+    x, norm = torch.randn(70, 5, 8) + torch.randn(70, 1, 8), converted(batch_norm(8), torch.float32, fused)
+    partial = torch.stack((x.mean(1), x.var(1, correction=0), torch.full((70, 8), 5.0)), 1).to(fused)
+    merge(partial, norm.mean, norm.variance)
+    assert_near(norm.mean, x.mean((0, 1)), 1e-5)
+    assert_near(norm.variance, x.var((0, 1), correction=0), 1e-5)
+    assert_near(norm_gradients(partial[:, :2].contiguous(), norm)[1], partial[:, 0].sum(0), 1e-5)
 
 
 def test_statistics_survive_a_large_mean(fused):
@@ -159,7 +171,7 @@ def test_pooling_layer(fused, dtype, packed, bare):
 
 @each_case
 def test_attentive_pool(fused, dtype, packed, bare):
-    (x, layout), width = finite([70, 1, 30], 70, packed), 70 if bare else 20
+    (x, layout), width = finite([70, 1, 30, 5, 2], 70, packed), 70 if bare else 20
     norms = (None, None) if bare else (batch_norm(70), batch_norm(140))
     args = x, layout, torch.randn(len(x), width), dense(70, width), *norms, 1e-12
     check_gradients(ops.attentive_pool, *args, dtype=dtype, device=fused)

@@ -14,7 +14,7 @@ class _Batch(NamedTuple):
     norm: nn.BatchNorm1d
     mean: Tensor
     variance: Tensor
-    count: int
+    rows: int
 
 
 class Running:
@@ -23,8 +23,8 @@ class Running:
     def __init__(self) -> None:
         self.batches: list[_Batch] = []
 
-    def add(self, norm: nn.BatchNorm1d, mean: Tensor, variance: Tensor, count: int) -> None:
-        if count == 1:
+    def add(self, norm: nn.BatchNorm1d, mean: Tensor, variance: Tensor, rows: int) -> None:
+        if rows == 1:
             raise InputError(
                 "x gives a BatchNorm 1 value per channel; expected more than 1 value per channel when training"
             )
@@ -32,7 +32,7 @@ class Running:
             return
         if any(batch.norm is norm for batch in self.batches):  # A shared norm takes its updates in turn.
             self.update()
-        self.batches.append(_Batch(norm, mean.detach(), variance.detach(), count))
+        self.batches.append(_Batch(norm, mean.detach(), variance.detach(), rows))
 
     def update(self) -> None:
         batches, self.batches = self.batches, []
@@ -43,9 +43,9 @@ class Running:
         if not batches:
             return
         if symbolic():  # A list of numbers would tie the graph to one length.
-            unbiased = [batch.variance * batch.count / (batch.count - 1) for batch in batches]
+            unbiased = [batch.variance * batch.rows / (batch.rows - 1) for batch in batches]
         else:
-            factors = [batch.count / (batch.count - 1) for batch in batches]
+            factors = [batch.rows / (batch.rows - 1) for batch in batches]
             unbiased = list(torch._foreach_mul([batch.variance for batch in batches], factors))
         by_momentum: dict[float, tuple[list[Tensor], list[Tensor]]] = {}
         for (norm, mean, _, _), variance in zip(batches, unbiased, strict=True):

@@ -4,7 +4,10 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import Any, Literal, get_args
+
+import torch
 
 from fastenc.errors import InputError
 
@@ -20,16 +23,36 @@ def _checked(setting: str, value: object, source: str) -> Any:
     return value
 
 
-_DEFAULTS = {
-    setting: _checked(setting, os.environ.get(variable) or CHOICES[setting][0], variable)
-    for setting, variable in VARIABLES.items()
-}
+_PAIRS = tuple(product(*CHOICES.values()))
+_DEFAULT = _PAIRS.index(
+    tuple(_checked(name, os.environ.get(key) or CHOICES[name][0], key) for name, key in VARIABLES.items())
+)
 
 
 class _Settings(threading.local):
+    """The state is a number in `_PAIRS`: torch 2.11 would free anything but a small integer that it is handed."""
+
     def __init__(self) -> None:
-        self.backend: Backend = _DEFAULTS["backend"]
-        self.padding: Padding = _DEFAULTS["padding"]
+        self._own = _DEFAULT
+
+    def get(self) -> int:
+        # A GPU's backward recomputes checkpoints on autograd's threads, which inherit only PyTorch's own state.
+        if not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1:
+            return torch._C._get_obj_in_tls(__name__) if torch._C._is_key_in_tls(__name__) else _DEFAULT
+        return self._own
+
+    def set(self, state: int) -> None:
+        self._own = state
+        if not torch.compiler.is_compiling():
+            torch._C._stash_obj_in_tls(__name__, state)
+
+    @property
+    def backend(self) -> Backend:
+        return _PAIRS[self.get()][0]
+
+    @property
+    def padding(self) -> Padding:
+        return _PAIRS[self.get()][1]
 
 
 current = _Settings()
@@ -48,9 +71,9 @@ def options(*, backend: Backend | None = None, padding: Padding | None = None) -
     for name, value in ("backend", backend), ("padding", padding):
         if value is not None:
             _checked(name, value, name)
-    before = current.backend, current.padding
-    current.backend, current.padding = backend or before[0], padding or before[1]
+    before = current.get()
+    current.set(_PAIRS.index((backend or current.backend, padding or current.padding)))
     try:
         yield
     finally:
-        current.backend, current.padding = before
+        current.set(before)

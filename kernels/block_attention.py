@@ -17,7 +17,7 @@ from torch import Tensor
 from fastenc.blocks import Spans
 from fastenc.kernels import common
 from fastenc.kernels.dropout import thinned
-from fastenc.kernels.runtime import cdiv, dot_precision, launch, tile_side
+from fastenc.kernels.runtime import cdiv, dot_precision, launch, target_of, tile_side
 from fastenc.parameters import Dropout
 
 MAX_HEAD = 128
@@ -116,7 +116,8 @@ def block_attention(
     width = qkv.shape[1] // 3
     head, longest = width // heads, spans.queries.longest
     # Hopper's wgmma needs 64 rows; small blocks and wide fp32 heads do better with fewer.
-    side = 32 if longest <= 32 or tile_side(head) * qkv.element_size() > 256 else 64
+    room = 128 if qkv.element_size() == 4 and target_of(qkv).arch != 90 else 256
+    side = 32 if longest <= 32 or tile_side(head) * qkv.element_size() > room else 64
     tiles, out = cdiv(longest, side), new_rows(qkv, spans, width, cleared=kept is not None)
     launch(
         _block_attention,

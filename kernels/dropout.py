@@ -21,10 +21,16 @@ _ROWS, _CHANNELS = 16, 128
 
 
 @triton.jit
+def _wrapped(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """The product modulo 2³², which a debug build would otherwise trap."""
+    return tl.mul(a, b, sanitize_overflow=False)
+
+
+@triton.jit
 def _keys(index: tl.tensor, seed: tl.tensor) -> tl.tensor:
-    key = index.to(tl.uint32) * _ODD + seed.to(tl.uint32)
-    key = (key ^ (key >> 16)) * _FIRST
-    key = (key ^ (key >> 15)) * _SECOND
+    key = tl.add(_wrapped(index.to(tl.uint32), _ODD), seed.to(tl.uint32), sanitize_overflow=False)
+    key = _wrapped(key ^ (key >> 16), _FIRST)
+    key = _wrapped(key ^ (key >> 15), _SECOND)
     return ((key ^ (key >> 15)) >> 1) | 1
 
 
@@ -32,7 +38,7 @@ def _keys(index: tl.tensor, seed: tl.tensor) -> tl.tensor:
 def survives(drop: Dropout, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     """The mask, for row and column numbers that broadcast against each other."""
     seed = tl.load(drop.seed)
-    draws = (_keys(row, seed) * _keys(column, seed >> 32)).to(tl.int32, bitcast=True)
+    draws = _wrapped(_keys(row, seed), _keys(column, seed >> 32)).to(tl.int32, bitcast=True)
     return draws > (drop.cutoff - 0x800001) * 256 + 255
 
 

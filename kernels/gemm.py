@@ -39,6 +39,17 @@ def choose_tile(x: Tensor, items: int, rows: int, width: int, depth: int, widest
 
 
 @triton.jit
+def operand_tile(
+    x_rows: tl.tensor, live: tl.tensor, k: tl.tensor, pending: BatchNorm, row_norm: tl.tuple, K: tl.constexpr
+) -> tl.tensor:
+    """Columns `k` of x, after a `pending` BatchNorm, or a LayerNorm given as (norm, mean, 1 / deviation)."""
+    x = batch_norm(load_tile(x_rows, live, k, K), pending, k, K)
+    if row_norm is not None:
+        x = layer_affine((x.to(tl.float32) - row_norm[1][:, None]) * row_norm[2][:, None], row_norm[0], k, K)
+    return x
+
+
+@triton.jit
 def product(
     total: tl.tensor,
     x_rows: tl.tensor,
@@ -51,18 +62,11 @@ def product(
     BK: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """`total + x @ w.T`, for pointers to rows of K values.
-
-    On its way in, x takes a `pending` BatchNorm, or a LayerNorm given as (norm, mean, 1 / deviation).
-    """
+    """`total + x @ w.T`, for pointers to rows of K values. x comes in through `operand_tile`."""
     for first in range(0, K, BK):
         k = first + tl.arange(0, BK)
         w = load_tile(w_rows, w_live, k, K)
-        x = batch_norm(load_tile(x_rows, x_live, k, K), pending, k, K)
-        if row_norm is not None:
-            x = layer_affine(
-                (x.to(tl.float32) - row_norm[1][:, None]) * row_norm[2][:, None], row_norm[0], k, K
-            )
+        x = operand_tile(x_rows, x_live, k, pending, row_norm, K)
         total = dot(x.to(w.dtype), tl.trans(w), total, PRECISION)
     return total
 

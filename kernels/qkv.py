@@ -22,7 +22,7 @@ _WIDE = 768
 
 
 @triton.jit
-def _row_statistics(
+def row_statistics(
     x_rows: tl.tensor, live: tl.tensor, eps: float, D: tl.constexpr, BK: tl.constexpr
 ) -> tl.tuple:
     mass = tl.zeros(live.shape, tl.float32)
@@ -59,7 +59,7 @@ def _qkv(
     if norm is None:
         y = product(y, x + row * D, live, weight + n * D, n < D, None, None, D, BK, PRECISION)
     else:
-        mean, scale = _row_statistics(x + row * D, live, norm.eps, D, BK)
+        mean, scale = row_statistics(x + row * D, live, norm.eps, D, BK)
         y = product(y, x + row * D, live, weight + n * D, n < D, None, (norm, mean, scale), D, BK, PRECISION)
     common.store_tile(out + (3 * row + which) * D, live, n, D, y + common.load_vector(bias, n, D)[None, :])
 

@@ -1,8 +1,10 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from threading import get_ident
 
 import pytest
+import torch
 
 import fastenc
 from fastenc import settings
@@ -20,6 +22,25 @@ def test_options_nest_and_are_restored_after_an_error():
 def test_options_belong_to_their_thread():
     with fastenc.options(backend="reference"), ThreadPoolExecutor() as threads:
         assert threads.submit(lambda: settings.current.backend).result() == "auto"
+
+
+def test_options_reach_the_thread_that_runs_backward(trainable):
+    seen = []
+
+    def nested(depth):
+        """Past 60 levels autograd changes threads, even on the CPU."""
+        x = torch.ones((), device=trainable, requires_grad=True)
+        with torch.enable_grad():
+            y = x * 2
+        y.register_hook(
+            lambda _: nested(depth - 1) if depth else seen.append((get_ident(), settings.current.padding))
+        )
+        y.backward()
+
+    with fastenc.options(padding="upstream"):
+        nested(70)
+    assert seen[0][0] != get_ident()
+    assert seen[0][1] == "upstream"
 
 
 def test_an_unknown_option_is_refused():

@@ -25,6 +25,7 @@ from fastenc.ops.transformer import (
     layer_norm,
     project_norm,
     qkv,
+    self_attention,
     subsample,
     take_rows,
 )
@@ -59,6 +60,7 @@ __all__ = [
     "relative_attention",
     "res2net",
     "res2net_steps",
+    "self_attention",
     "squeeze_excite",
     "statistics",
     "subsample",

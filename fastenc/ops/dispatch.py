@@ -87,9 +87,16 @@ def run(reference: Callable[..., Result], *args: Any, limits: Limits | None = No
     reason = 'backend="reference"' if backend == "reference" else _obstacle(name, args, limits, backend)
     if reason is None:
         tracing.record(name, "triton", "covered")
+        # Even a frozen op prepares for backward: a later layer's weight gradient sums over all its rows.
+        keeping = torch.is_grad_enabled()
         if torch.compiler.is_compiling():
-            return library.traceably(name, args, recording(*args))
-        return differentiably(fused(name), args) if recording(*args) else fused(name).forward(args)
+            return library.traceably(name, args, keeping)
+        op = fused(name)
+        return (
+            differentiably(op, args)
+            if recording(*args)
+            else op.forward(args, op.keep(args) if keeping else None)
+        )
     if backend == "triton":
         raise BackendError(f'{name} cannot run with backend="triton": {reason}')
     tracing.record(name, "reference", reason)

@@ -8,7 +8,7 @@ functions, each of which names the forward's arguments that it wants:
   result's structure, with None for an output that was not used. `wanted.ARGUMENT` has a `Wanted` for each tensor
   that needs a gradient, and None for the others.
 - `keep(...)`, if present, allocates the buffers that the launcher fills for backward. It must not branch on a
-  length. A launcher with a parameter `kept` gets them, or None when no backward will follow.
+  length. A launcher with a parameter `kept` gets them, or None when grad mode is off.
 - `unsaved(wanted, ...)`, if present, lists the names that this call can do without. They arrive as None.
 """
 

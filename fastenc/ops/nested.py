@@ -68,15 +68,14 @@ def flatten(value: Any) -> Flat:
 _parsed = lru_cache(maxsize=4096)(json.loads)
 
 
+def _build(node: Any, sources: tuple[Iterator[Any], ...]) -> Any:
+    if isinstance(node, list):
+        parts = [_build(part, sources) for part in node[1:]]
+        return tuple(parts) if node[0] == "tuple" else _KINDS[node[0]](*parts)
+    if isinstance(node, str):
+        return getattr(torch, node[6:]) if node.startswith("torch.") else node
+    return next(sources[node]) if type(node) is int else node
+
+
 def unflatten(tensors: Sequence[Any], sizes: Sequence[int], numbers: Sequence[float], structure: str) -> Any:
-    sources = iter(tensors), iter(sizes), iter(numbers)
-
-    def build(node: Any) -> Any:
-        if isinstance(node, list):
-            parts = map(build, node[1:])
-            return tuple(parts) if node[0] == "tuple" else _KINDS[node[0]](*parts)
-        if isinstance(node, str):
-            return getattr(torch, node[6:]) if node.startswith("torch.") else node
-        return next(sources[node]) if type(node) is int else node
-
-    return build(_parsed(structure))
+    return _build(_parsed(structure), (iter(tensors), iter(sizes), iter(numbers)))

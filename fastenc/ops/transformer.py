@@ -24,6 +24,7 @@ from fastenc.reference.feed_forward import feed_forward as _feed_forward
 from fastenc.reference.layer_norm import layer_norm as _layer_norm
 from fastenc.reference.project_norm import project_norm as _project_norm
 from fastenc.reference.qkv import qkv as _qkv
+from fastenc.reference.self_attention import self_attention as _self_attention
 from fastenc.reference.subsample import subsample as _subsample
 
 
@@ -41,6 +42,7 @@ declare(
     lambda residual, rows, dtype: (_taken(residual, rows, residual.dtype), _taken(residual, rows, dtype)),
 )
 declare(_qkv, lambda x, dtype: x.new_empty(x.shape[0], 3 * x.shape[1], dtype=dtype))
+declare(_self_attention, lambda x, dtype: x.new_empty(x.shape, dtype=dtype))
 declare(_subsample, lambda x, origins, out: x.new_empty(origins[-1].shape[0], out.bias.shape[0]))
 
 
@@ -107,6 +109,20 @@ def block_attention(projected: Tensor, spans: Spans, heads: int, dropout: float 
         Dropout.drawn(dropout, projected),
         limits=limits,
     )
+
+
+def self_attention(
+    x: Tensor,
+    norm: LayerNorm | None,
+    layers: tuple[Dense, Dense, Dense],
+    spans: Spans,
+    heads: int,
+    dropout: float = 0.0,
+) -> Tensor:
+    """`block_attention` of `qkv`. They are one op in inference, which needs nothing that lies between them."""
+    if dropout or x.shape[1] > 64 * heads or torch.is_grad_enabled():
+        return block_attention(qkv(x, norm, *layers), spans, heads, dropout)
+    return run(_self_attention, x.contiguous(), norm, *layers, spans, heads, compute_dtype(x))
 
 
 def project_norm(

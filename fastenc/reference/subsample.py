@@ -10,6 +10,7 @@ from fastenc.layout import take
 from fastenc.parameters import Dense
 from fastenc.reference import host
 from fastenc.reference.linear import linear
+from fastenc.symbolic import symbolic
 
 
 def receptive_field(convolutions: Sequence[tuple[int, int]]) -> tuple[int, int]:
@@ -20,16 +21,33 @@ def receptive_field(convolutions: Sequence[tuple[int, int]]) -> tuple[int, int]:
     return window, hop
 
 
-def _stage(x: Tensor, origins: Tensor, layers: list[tuple[Dense, int]], out: Dense | None) -> Tensor:
+def _images(origins: Tensor, window: int, hop: int, joining: bool) -> tuple[Tensor, Tensor | None]:
+    """The input rows of a batch of images, and which of their output rows are wanted, unless all are.
+
+    With `joining`, windows that follow each other form one tall image, and what they share is convolved once.
+    """
+    within = torch.arange(window, device=origins.device)
+    rows = torch.where(origins[:, None] < 0, -1, origins[:, None] + within)
+    if not joining or not len(origins):
+        return rows, None
+    apart = (origins[1:] != origins[:-1] + hop) | (origins[:-1] < 0)
+    places = F.pad((1 + apart * ((window - 1) // hop)).cumsum(0), (1, 0))
+    image = rows.new_full((int(places[-1]) * hop + window,), -1)
+    image[places[:, None] * hop + within] = rows
+    return image[None], places if apart.any() else None
+
+
+def _stage(x: Tensor, origins: Tensor, layers: list[tuple[Dense, int]]) -> Tensor:
     """(rows, bins, channels) through convolutions. Each output row comes from its own window of rows."""
-    window, _ = receptive_field([(layer.weight.shape[-1], stride) for layer, stride in layers])
-    rows = torch.where(origins[:, None] < 0, -1, origins[:, None] + torch.arange(window, device=x.device))
-    slabs = []
-    for part in host.slabs(x, rows, 2 * x.shape[1] * len(layers[0][0].bias)):
-        y = take(x.flatten(1), part.flatten()).view(*part.shape, *x.shape[1:]).permute(0, 3, 1, 2)
+    window, hop = receptive_field([(layer.weight.shape[-1], stride) for layer, stride in layers])
+    slabs, joining = [], host.cpu_inference(x, *layers[-1][0])  # A tall image's backward is slow.
+    for part in host.slabs(x, origins, (1 if joining else 2) * x.shape[1] * len(layers[0][0].bias)):
+        rows, wanted = _images(part, window, hop, joining)
+        y = take(x.flatten(1), rows.flatten()).view(*rows.shape, *x.shape[1:]).permute(0, 3, 1, 2)
         for layer, stride in layers:
             y = F.conv2d(y, *layer, stride).relu_()
-        slabs.append(y[:, :, 0].mT if out is None else linear(y.flatten(1), out))
+        y = y.permute(0, 2, 3, 1).flatten(0, 1)
+        slabs.append(y if wanted is None else y.index_select(0, wanted))
     return host.join(slabs)
 
 
@@ -47,5 +65,10 @@ def subsample(
     ]
     stages = [layers[:2], *([layer] for layer in layers[2:])]
     for stage, rows in zip(stages, origins, strict=True):
-        y = _stage(y, rows, stage, out.to(y.dtype) if stage is stages[-1] else None)
-    return y.to(x.dtype)
+        y = _stage(y, rows, stage)
+    # The Linear reads channels first. Whichever of its operands is smaller is transposed.
+    if symbolic() or len(y) > len(out.bias):
+        out = Dense(out.weight.unflatten(1, (y.shape[2], -1)).mT.flatten(1), out.bias)
+    else:
+        y = y.mT
+    return linear(y.flatten(1), out).to(x.dtype)

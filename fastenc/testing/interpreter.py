@@ -137,6 +137,10 @@ def poisoned() -> Iterator[None]:
 
         return filled
 
+    with torch.device(
+        "cpu"
+    ):  # Its first use lists PyTorch's constructors for good, and must see the real ones.
+        torch.empty(0)
     with ExitStack() as undo:
         for owner, name in ((torch, "empty"), (torch, "empty_like"), (Tensor, "new_empty")):
             undo.enter_context(patch.object(owner, name, filling(getattr(owner, name))))

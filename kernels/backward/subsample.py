@@ -106,11 +106,11 @@ def _tile(x: Tensor, channels: int) -> Tile:
 
 
 def _first_two(
-    dy: Tensor, wanted: Any, x: Tensor, origins: Tensor, first: Dense, weight: Tensor, stride: int
+    dy: Tensor, wanted: Any, x: Tensor, origins: Tensor, first: Dense, weight: Tensor, stride: int, bins: int
 ) -> tuple[Any, Any, Any]:
     """The gradients of the features, of the first layer, and of the second's weight."""
     (positions, channels), size, features = dy.shape, weight.shape[-1], x.shape[1]
-    taps, bins, tile = size * size, positions // len(origins), _tile(x, channels)
+    taps, tile = size * size, _tile(x, channels)
     across, chunks = cdiv(channels, tile.n), cdiv(channels, tile.k)
     count, length = stretches(x, positions, tile.m, taps * across * chunks)
 
@@ -186,7 +186,9 @@ def backward(
         rectified = kept[number - 1].view(-1, channels)
         dy, bias = output_gradient(dy.view(-1, channels), x.dtype, asked.bias, rectified)
         if number == 1:
-            dx, layers[0], d_weight = _first_two(dy, wanted, x, origins[0], convolutions[0], weight, stride)
+            dx, layers[0], d_weight = _first_two(
+                dy, wanted, x, origins[0], convolutions[0], weight, stride, bins[1]
+            )
         else:
             inputs, pitch = kept[number - 2].view(-1, channels), bins[number - 1]
             index = _under_taps(

@@ -35,7 +35,7 @@ def test_twelve_layers_take_at_most_70(width, heads, lengths, dtype):
     x = torch.empty(len(lengths), max(lengths), 80, dtype=dtype, device="meta")
     with launches() as names:
         model(x, torch.tensor(lengths))
-    assert names.count("_block_attention") == 12
+    assert names.count("_block_attention") + names.count("_self_attention") == 12
     assert len(names) < 70
 
 

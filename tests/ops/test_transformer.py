@@ -7,7 +7,16 @@ from fastenc.models.contextual.embedding import SUBSAMPLERS, Embedding, subsampl
 from fastenc.reference import host
 from fastenc.reference.linear import splits_by_thread
 from tests.support.models import assert_near
-from tests.support.ops import blocks_over, check, dense, every_dtype, every_layout, items, layer_norm
+from tests.support.ops import (
+    blocks_over,
+    check,
+    converted,
+    dense,
+    every_dtype,
+    every_layout,
+    items,
+    layer_norm,
+)
 
 
 @every_dtype
@@ -71,6 +80,31 @@ def test_block_attention(device, dtype, size, hop, head):
     spans = blocks_over(items([size + hop + 1, 7, size], 1, True)[1], Geometry(size, hop, 0)).spans
     qkv = torch.where(spans.queries.inside[:, None], torch.randn(spans.queries.rows, 3 * 2 * head), torch.nan)
     check(ops.block_attention, qkv, spans, 2, dtype=dtype, device=device, rows=spans.queries.inside)
+
+
+def attention_inputs(lengths, size, hop, width):
+    spans = blocks_over(items(lengths, 1, True)[1], Geometry(size, hop, 0)).spans
+    x = torch.where(spans.queries.inside[:, None], torch.randn(spans.queries.rows, width), torch.nan)
+    return x, tuple(dense(width, width) for _ in range(3)), spans
+
+
+@every_dtype
+@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize(("size", "hop", "head"), [(40, 16, 20), (16, 8, 32), (70, 60, 8)])
+def test_self_attention(device, dtype, normed, size, hop, head):
+    x, layers, spans = attention_inputs([size + hop + 1, 7, size], size, hop, 2 * head)
+    args = x, layer_norm(2 * head) if normed else None, layers, spans, 2
+    check(ops.self_attention, *args, dtype=dtype, device=device, rows=spans.queries.inside)
+
+
+@pytest.mark.parametrize("spoilt", ["row", "value"])
+def test_a_nan_stays_in_its_own_block(fused, spoilt):
+    x, layers, spans = attention_inputs([9, 9, 9], 10, 4, 16)
+    x[11] = torch.nan if spoilt == "row" else 1e3
+    layers[2].weight.mul_(200)  # Only that row's value overflows.
+    args = converted((x, None, layers, spans, 1), torch.float16, fused)
+    finite = ops.self_attention(*args).view(3, 11, -1)[:, :9].isfinite().flatten(1)
+    assert finite.all(1).tolist() == [True, False, True]
 
 
 @every_dtype

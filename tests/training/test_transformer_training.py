@@ -3,7 +3,7 @@ import torch
 
 import fastenc
 from fastenc.testing.originals import original
-from tests.support.models import Transformer, batch, pair, small
+from tests.support.models import Transformer, assert_near, batch, pair, small
 from tests.support.training import (
     assert_ops_pass_opcheck,
     assert_same_step,
@@ -59,6 +59,19 @@ def test_in_eval_mode_each_utterance_has_the_gradient_that_it_has_alone(device, 
         for loss, model in zip(losses, (ours, theirs), strict=True)
     ]
     assert_same_step(*({f"d {n}": g.cpu().double() for n, g in enumerate(gradients)} for gradients in found))
+
+
+def test_a_frozen_layer_leaves_nothing_unwritten_for_a_trained_one(fused):
+    model, steps = small(Transformer, fused).requires_grad_(False), []
+    model.encoders[1].requires_grad_()
+    x, lengths = batch([60, 25]).to(fused), torch.tensor([60, 25])
+    for backend in "triton", "reference":
+        with fastenc.options(backend=backend), torch.enable_grad():
+            loss = model(x, lengths)[0].sin().sum()
+        steps.append(
+            torch.cat([g.flatten() for g in torch.autograd.grad(loss, [*model.encoders[1].parameters()])])
+        )
+    assert_near(*steps)
 
 
 def test_gradients_flow_through_streamed_chunks(fused):

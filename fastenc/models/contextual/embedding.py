@@ -27,7 +27,7 @@ def subsampled(length: Count, convolutions: Convolutions) -> Count:
     """The outputs that `length` inputs give."""
     for size, stride in convolutions:
         length = (length - size) // stride + 1
-    return length.clamp(min=0) if isinstance(length, Tensor) else torch.sym_max(length, 0)
+    return length.clamp(min=0) if isinstance(length, Tensor) else length if length > 0 else 0
 
 
 class Conv2dSubsamplingWOPosEnc(nn.Module):

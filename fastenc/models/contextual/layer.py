@@ -137,9 +137,7 @@ def weights_of(layer: nn.Module, width: int) -> Weights | None:
 def _attend(w: Weights, x: Tensor, run: Pass, rows: Tensor | None, unfolded: bool) -> tuple[Tensor, Tensor]:
     """The attention half, as the feed-forward's input and its residual."""
     norm = w.norm1 if w.before else None
-    attended = ops.block_attention(
-        ops.qkv(x, norm, w.query, w.key, w.value), run.spans, w.heads, w.attention_dropout
-    )
+    attended = ops.self_attention(x, norm, (w.query, w.key, w.value), run.spans, w.heads, w.attention_dropout)
     if unfolded:
         x, attended = ops.take_rows(x, run.unfolded.source), ops.take_rows(attended, run.unfolded.attended)
     layer, dropout = w.out, w.dropout

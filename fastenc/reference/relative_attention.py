@@ -85,7 +85,7 @@ def _attend(
     elif recording:  # Autograd keeps every slab anyway, and gives each slice a gradient of full size.
         size = host.slab(q, items, heads * length * length)
         slabs = (repeat(None) if x is None else x.split(size) for x in (q, k, v, penalty, gates, rows))
-        out = host.join([_explicit(*slab, bias, drop) for slab in zip(*slabs, strict=False)])  # type: ignore[call-overload]
+        out = host.join([_explicit(*slab, bias, drop) for slab in zip(*slabs, strict=False)])  # type: ignore[call-arg]
     else:
         out, gates = torch.empty_like(q), q.new_ones(*q.shape[:3], 1) if gates is None else gates
         for slab in _slabs(q.shape[:3], (CPU_SLAB if q.is_cpu else GPU_SLAB) // length):

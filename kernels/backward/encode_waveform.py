@@ -91,10 +91,11 @@ def _overlap_add(
 def backward(grad: Tensor, wanted: Any, x: Tensor, weight: Tensor, stride: int) -> dict[str, Any]:
     (items, channels, frames), size = grad.shape, weight.shape[2]
     by_time = not grad.is_contiguous() and grad.mT.is_contiguous()
-    # Split fp32 operands take twice the registers.
-    side, room = tile_side(size), 16384 // x.element_size()
-    height = min(room // side, max(64, tile_side(channels)), 256 if wanted.x else 64)
-    length, parts = min(128, room // height, room // side), cdiv(channels, height)
+    # Split fp32 operands take several times the registers and shared memory.
+    side, room = tile_side(size), 8192 if x.element_size() == 2 else 2048
+    widest = max(16, room // side)
+    height = min(widest, max(64, tile_side(channels)), room // 32 if wanted.x else 64)
+    length, parts = min(128, room // height, widest), cdiv(channels, height)
     tiles = items * cdiv(frames, length)
     count, share = stretches(x, tiles, 1, parts, waves=4)
     d_weight = x.new_empty(count, channels, size, dtype=torch.float32) if wanted.weight else None

@@ -83,10 +83,10 @@ def test_export_keeps_the_length_free():
 
 
 @pytest.mark.parametrize(
-    ("arch", "precision"), [("sm_90", "autocast"), ("sm_80", "bf16"), ("sm_89", "bf16"), ("sm_90", "tf32")]
+    ("arch", "precision"), [("sm_90", "autocast"), ("sm_80", "bf16"), ("sm_89", "bf16"), ("sm_89", "strict")]
 )
 def test_the_backward_compiles(arch, precision):
     with checked_build(arch, precision) as dtype, torch.enable_grad():
-        model = fastenc.ConvEncoder(256, 20, 10).to(dtype)
+        model = fastenc.ConvEncoder(512, 16, 8).to(dtype)
         for through in False, True:
             model(torch.empty(2, 8000, dtype=dtype, requires_grad=through), 0)[0].sum().backward()

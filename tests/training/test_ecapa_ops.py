@@ -33,7 +33,7 @@ def convolution(dilation, reflect, relu):
     [(True, False, True, False, False), (False, False, False, False, True), (False, True, True, True, True)],
 )
 def test_conv1d(fused, dtype, packed, reflect, relu, normed, residual):
-    x, layout = finite([131, 1, 20], 40, packed)
+    x, layout = finite([70, 1, 20], 40, packed)
     extras = batch_norm(72) if normed else None, torch.randn(len(x), 72) if residual else None
     args = x, layout, layout, dense(72, 40, 3), *extras
     check_gradients(convolution(2, reflect, relu), *args, dtype=dtype, device=fused, rows=layout.inside)
@@ -92,7 +92,7 @@ def test_rectify(fused, dtype, taps, groups):
     def op(x, layout, layer, norm):
         return normalised(norm, *ops.rectify(x, layout, layout, layer, 1))
 
-    args = *finite([131, 20], 24, True), dense(70, 24 // groups, taps), affine(70)
+    args = *finite([70, 20], 24, True), dense(70, 24 // groups, taps), affine(70)
     check_gradients(op, *args, dtype=dtype, device=fused)
 
 

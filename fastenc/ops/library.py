@@ -50,7 +50,7 @@ def declare(reference: Callable[..., Any], results: Callable[..., Any]) -> None:
         taken, results = {id(tensor.untyped_storage()) for tensor in flat[0]}, []
         for gradient, (want, _) in gradients:
             shared = id(gradient.untyped_storage()) in taken or gradient.storage_offset() > 0
-            results.append(gradient.to(want.dtype, copy=shared).contiguous())
+            results.append(gradient.to(want.dtype, copy=bool(shared)).contiguous())
             taken.add(id(results[-1].untyped_storage()))
         return results
 
@@ -71,7 +71,7 @@ def declare(reference: Callable[..., Any], results: Callable[..., Any]) -> None:
         saved = unflatten(ctx.saved_tensors, *ctx.saved)
         gradients = iter(backward_op(*flatten((tuple(grads), ctx.wanted, saved))))
         # PyTorch takes an empty list for a list of tensors, and wants its structure back.
-        others = [[] if part == [] else None for part in ctx.needs_input_grad[1:]]
+        others: list[Any] = [[] if part == [] else None for part in ctx.needs_input_grad[1:]]
         return [next(gradients) if needed else None for needed in ctx.needs], *others
 
     def define(name: str, run: Callable[..., Any], shapes: Callable[..., Any], schema: str) -> Any:

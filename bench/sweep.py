@@ -25,9 +25,11 @@ from bench.harness import DEVICE, GPU, complaint, scale, seconds
 from bench.provenance import fingerprint
 from bench.results import write_json
 from bench.workloads import GPU_JOBS, ONE_CLIP
-from fastenc import ops
-from fastenc.kernels import feed_forward, gemm, linear, qkv
+from fastenc import ops, transfer
+from fastenc.blocks import Geometry, cut
+from fastenc.kernels import feed_forward, gemm, linear, mlp, qkv, self_attention
 from fastenc.kernels.runtime import Tile, target_of
+from fastenc.layout import Layout
 from fastenc.ops.fused import Fused
 from fastenc.parameters import Dense
 from fastenc.testing.contract import relative_error, tf32
@@ -165,6 +167,30 @@ def path_cases(label, dtype):
             call = partial(ops.qkv, noise(rows, width), None, *(dense(width, width) for _ in range(3)))
             variants = {"joined weights": joined(True), "kernel": joined(False)}
             yield Case(f"path {label} qkv {width}, {rows} rows", call, variants)
+    variants = {
+        name: partial(patch.object, mlp, "takes_epilogue", lambda *_, n=name: n == "epilogue")
+        for name in ("epilogue", "separate pass")
+    }
+    for rows in counts:
+        call = partial(ops.mlp, noise(rows, wide), dense(4 * wide, wide), dense(wide, 4 * wide), "gelu")
+        yield Case(f"path {label} mlp {wide}, {rows} rows", call, variants)
+    variants = {"two kernels": partial(patch.object, self_attention, "_tile", lambda *_: None)}
+    for rows in counts if dtype != torch.float32 else ():
+        blocks = torch.tensor([-(-rows // 41) + 1])
+        spans = cut(
+            Geometry(40, 16, 16), Layout.tightest(24 + 16 * blocks, 0), Layout.tightest(blocks, 0)
+        ).spans
+        layers = tuple(dense(narrow, narrow) for _ in range(3))
+        args = (
+            noise(spans.queries.rows, narrow),
+            None,
+            layers,
+            transfer.upload(spans, torch.device(DEVICE)),
+            4,
+        )
+        yield Case(
+            f"path {label} self_attention {narrow}, {rows} rows", partial(ops.self_attention, *args), variants
+        )
     tiles = [Tile(m, narrow, *rest) for m, *rest in FEED_FORWARD_TILES[: 1 if scale.tiny else None]]
     variants = {"two GEMMs": fused(None)} | {f"fused {_shown(tile)}": fused(tile) for tile in tiles}
     for rows in counts if dtype != torch.float32 else ():

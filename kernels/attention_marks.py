@@ -10,23 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from fastenc.kernels import common
-from fastenc.kernels.dropout import _keys
+from fastenc.kernels.dropout import column_hashes
 from fastenc.kernels.runtime import cdiv, launch
 from fastenc.layout import Layout
 from fastenc.parameters import Dropout
 
 _KEYS = 512
-
-
-@triton.jit
-def query_hashes(drop: Dropout, numbers: tl.tensor) -> tl.tensor:
-    return _keys(numbers, tl.load(drop.seed)).to(tl.int32, bitcast=True)
-
-
-@triton.jit
-def gains(drop: Dropout, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    """What `thinned` would multiply by, from hashes that broadcast against each other."""
-    return tl.where(queries * keys > (drop.cutoff - 0x800001) * 256 + 255, drop.gain, 0.0)
 
 
 @triton.jit(do_not_specialize=["tiles", "rows"])
@@ -43,7 +32,7 @@ def _mark_keys(
     key = tl.program_id(0) % tiles * BN + tl.arange(0, BN)
     hashes, shown = tl.zeros((BN,), tl.int32), tl.full((BN,), 1, tl.int32)
     if drop is not None:
-        hashes = _keys(key, tl.load(drop.seed) >> 32).to(tl.int32, bitcast=True)
+        hashes = column_hashes(drop, key)
     if hidden is not None:
         shown = tl.where(tl.load(hidden + start + key, mask=key < length, other=1) == 0, 1, 0)
     tl.store(marks + start + key, hashes, mask=key < length)

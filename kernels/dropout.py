@@ -35,11 +35,30 @@ def _keys(index: tl.tensor, seed: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def row_hashes(drop: Dropout, row: tl.tensor) -> tl.tensor:
+    return _keys(row, tl.load(drop.seed)).to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def column_hashes(drop: Dropout, column: tl.tensor) -> tl.tensor:
+    return _keys(column, tl.load(drop.seed) >> 32).to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def _spared(drop: Dropout, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    return _wrapped(rows, columns) > (drop.cutoff - 0x800001) * 256 + 255
+
+
+@triton.jit
+def gains(drop: Dropout, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """What each element is multiplied by, for a loop that makes its hashes once."""
+    return tl.where(_spared(drop, rows, columns), drop.gain, 0.0)
+
+
+@triton.jit
 def survives(drop: Dropout, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     """The mask, for row and column numbers that broadcast against each other."""
-    seed = tl.load(drop.seed)
-    draws = _wrapped(_keys(row, seed), _keys(column, seed >> 32)).to(tl.int32, bitcast=True)
-    return draws > (drop.cutoff - 0x800001) * 256 + 255
+    return _spared(drop, row_hashes(drop, row), column_hashes(drop, column))
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""out = residual + dropout(relu(x @ W.T + b)), where all but the product is optional.
+"""out = residual + dropout(activation(x @ W.T + b)), where all but the product is optional.
 
 x: (rows, K); W: (N, K); residual, out: (rows, N).
 
@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastenc.kernels import common
+from fastenc.kernels.activations import activate
 from fastenc.kernels.dropout import thinned
 from fastenc.kernels.gemm import choose_tile, output_tile, product
 from fastenc.kernels.runtime import cdiv, dot_precision, launch
@@ -36,7 +37,7 @@ def _linear(
     w_stride: int,
     N: tl.constexpr,
     K: tl.constexpr,
-    RELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     PRECISION: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -47,8 +48,7 @@ def _linear(
     y = product(y, x + row * x_stride, live, weight + n * w_stride, n < N, None, None, K, BK, PRECISION)
     if bias is not None:
         y += common.load_vector(bias, n, N)[None, :]
-    if RELU:
-        y = common.relu(y)
+    y = activate(y, ACTIVATION)[0]
     y = thinned(y, drop, row[:, None], n[None, :])
     if residual is not None:
         y += common.load_tile(residual + row * N, live, n, N).to(tl.float32)
@@ -66,7 +66,7 @@ def multiply(
     weight: Tensor,
     bias: Tensor | None,
     convolution: bool,
-    relu: bool = False,
+    activation: str = "linear",
     residual: Tensor | None = None,
     drop: Dropout | None = None,
     out: Tensor | None = None,
@@ -74,14 +74,21 @@ def multiply(
     """The formula above in the kernel, for a weight in the dtype of x whose rows are contiguous."""
     rows, (width, depth) = len(x), weight.shape
     out = (x if residual is None else residual).new_empty(rows, width) if out is None else out
-    tile = choose_tile(x, 1, rows, width, depth, widest=256 if residual is None and drop is None else 128)
+    light = activation in ("linear", "relu")
+    tile = choose_tile(
+        x, 1, rows, width, depth, widest=256 if light and residual is None and drop is None else 128
+    )
+    if (
+        not light
+    ):  # Room for two programs on a processor, so that one's epilogue hides behind the other's dots.
+        tile = tile._replace(stages=min(tile.stages, 3))
     launch(
         _linear,
         (cdiv(rows, tile.m) * cdiv(width, tile.n),),
         *(x, weight, bias, drop, residual, out, rows, x.stride(0), weight.stride(0)),
         N=width,
         K=depth,
-        RELU=relu,
+        ACTIVATION=activation,
         PRECISION=dot_precision(x.dtype, convolution),
         **tile.options(),
     )
@@ -100,4 +107,6 @@ def linear(
     if residual is None and drop is None and suits_cublas(x, convolution):
         weight, bias = layer.to(x.dtype)
         return (torch._addmm_activation if relu else torch.addmm)(bias, x, weight.T, out=out)
-    return multiply(x, *layer.for_dot(x.dtype), convolution, relu, residual, drop, out)
+    return multiply(
+        x, *layer.for_dot(x.dtype), convolution, "relu" if relu else "linear", residual, drop, out
+    )

@@ -2,9 +2,11 @@
 
 x, out: (rows, D); W₁: (H, D), or (2H, D) for "glu", whose second half gates its first; W₂: (D, H).
 
-Both products are large, so they are `linear`'s. cuBLAS has an epilogue for ReLU, but only the tanh form of
-GELU. The other activations and dropout are one pass between the products, in which a program owns a run of
-one row's units. It works in place, unless the first product is kept for backward.
+cuBLAS has an epilogue for ReLU, but only the tanh form of GELU. A separate pass would move more bytes than either
+product, so in inference the first product is the `linear` kernel, with the activation as its epilogue.
+
+Training keeps that product's result, and "glu" pairs its columns. There the activation and dropout are one pass
+between the products, in which a program owns a run of one row's units.
 """
 
 import triton
@@ -14,7 +16,7 @@ from torch import Tensor
 from fastenc.kernels import common
 from fastenc.kernels.activations import activate
 from fastenc.kernels.dropout import thinned
-from fastenc.kernels.linear import linear
+from fastenc.kernels.linear import FEW_ROWS, linear, multiply
 from fastenc.kernels.runtime import cdiv, launch, tile_side
 from fastenc.parameters import Dense, Dropout
 
@@ -37,6 +39,10 @@ def needs_pass(activation: str, drop: Dropout | None) -> bool:
     return activation not in ("relu", "linear") or drop is not None
 
 
+def takes_epilogue(x: Tensor, activation: str) -> bool:
+    return activation not in ("relu", "linear", "glu") and len(x) > FEW_ROWS
+
+
 def mlp(
     x: Tensor,
     expand: Dense,
@@ -45,6 +51,9 @@ def mlp(
     drop: Dropout | None,
     kept: tuple[Tensor, ...] | None = None,
 ) -> Tensor:
+    if not kept and takes_epilogue(x, activation):
+        hidden = multiply(x, *expand.for_dot(x.dtype), False, activation, drop=drop)
+        return linear(hidden, contract, convolution=False, relu=False, residual=None)
     hidden = source = linear(x, expand, False, activation == "relu", None, out=kept[0] if kept else None)
     if needs_pass(activation, drop):
         units = contract.weight.shape[1]

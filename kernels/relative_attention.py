@@ -18,7 +18,8 @@ from torch import Tensor
 from fastenc import relative
 from fastenc.kernels import common
 from fastenc.kernels.activations import sigmoid
-from fastenc.kernels.attention_marks import gains, mark_keys, new_marks, query_hashes
+from fastenc.kernels.attention_marks import mark_keys, new_marks
+from fastenc.kernels.dropout import gains, row_hashes
 from fastenc.kernels.runtime import Tile, cdiv, dot_precision, launch, target_of, tile_side
 from fastenc.layout import Layout
 from fastenc.parameters import Dropout
@@ -150,7 +151,7 @@ def _relative_attention(
             tl.zeros((BM, BK), tl.float32),
         )
         numbers = (start + first + r) * HEADS + head
-        queries = q, r if drop is None else query_hashes(drop, numbers), qkv + width, length, rows
+        queries = q, r if drop is None else row_hashes(drop, numbers), qkv + width, length, rows
         if table is None:
             state = _walk(
                 state, queries, marks, drop, None, None, 0, last, HIDING, width, HEAD, PRECISION, BN

@@ -1,14 +1,17 @@
 """The ops of BEATs. The filterbank is fp32 at least; products run in autocast's dtype."""
 
+import torch
 from torch import Tensor
 
+from fastenc import kaldi
 from fastenc.layout import Layout
 from fastenc.ops.dense import operand
 from fastenc.ops.dispatch import over, run
-from fastenc.ops.library import register
+from fastenc.ops.library import declare
 from fastenc.parameters import Dense, Dropout, LayerNorm
 from fastenc.precision import compute_dtype, norm_dtype
 from fastenc.reference.add_norm import add_norm as _add_norm
+from fastenc.reference.add_norm import distinct
 from fastenc.reference.kaldi_fbank import kaldi_fbank as _kaldi_fbank
 from fastenc.reference.mlp import mlp as _mlp
 from fastenc.reference.patch_embed import patch_embed as _patch_embed
@@ -16,7 +19,26 @@ from fastenc.reference.position_conv import position_conv as _position_conv
 from fastenc.reference.relative_attention import relative_attention as _relative_attention
 from fastenc.relative import Gate
 
-register(_add_norm, _kaldi_fbank, _mlp, _patch_embed, _position_conv, _relative_attention)
+
+def _streams(
+    y: Tensor, norm: LayerNorm | None, before: bool, dtypes: tuple[torch.dtype, torch.dtype]
+) -> tuple[Tensor, ...]:
+    return tuple(y.new_empty(y.shape, dtype=dtype) for dtype in dtypes[: 1 + distinct(norm, before, dtypes)])
+
+
+def _patches(frames: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    width, side = weight.shape[0], weight.shape[-1]
+    return frames.new_empty(frames.shape[0] // side * (frames.shape[1] // side), width, dtype=dtype)
+
+
+declare(_add_norm, _streams)
+declare(
+    _kaldi_fbank, lambda waveforms, frames: waveforms.new_empty(frames.rows, kaldi.MELS, dtype=torch.float32)
+)
+declare(_mlp, lambda x, contract: x.new_empty(x.shape[0], contract.bias.shape[0]))
+declare(_patch_embed, _patches)
+declare(_position_conv, lambda x: x.new_empty(x.shape))
+declare(_relative_attention, lambda qkv: qkv.new_empty(qkv.shape[0], qkv.shape[1] // 3))
 
 
 def kaldi_fbank(waveforms: Tensor, samples: Tensor, frames: Layout, mean: float, std: float) -> Tensor:

@@ -106,7 +106,3 @@ def run(reference: Callable[..., Result], *args: Any, limits: Limits | None = No
 
 def over(what: str, value: int, limit: int) -> str | None:
     return f"{what} is {value}, and the kernel covers up to {limit}" if value > limit else None
-
-
-def with_dropout(*rates: float) -> str | None:
-    return "dropout is on" if any(rates) else None

@@ -10,6 +10,8 @@ functions, each of which names the forward's arguments that it wants:
 - `keep(...)`, if present, allocates the buffers that the launcher fills for backward. It must not branch on a
   length. A launcher with a parameter `kept` gets them, or None when grad mode is off.
 - `unsaved(wanted, ...)`, if present, lists the names that this call can do without. They arrive as None.
+
+`grad` is made contiguous, unless the file sets `ANY_STRIDES`.
 """
 
 import inspect
@@ -91,7 +93,8 @@ class Fused:
 
     def backward(self, grads: tuple[Tensor | None, ...], wanted: Any, saved: tuple[Any, ...]) -> list[Tensor]:
         """A gradient for each `Wanted`, in order."""
-        grads = tuple(None if grad is None else grad.contiguous() for grad in grads)
+        if not getattr(self.derivative, "ANY_STRIDES", False):
+            grads = tuple(None if grad is None else grad.contiguous() for grad in grads)
         with settled(next(grad for grad in grads if grad is not None)):
             grad, asked = grads[0] if len(grads) == 1 else grads, SimpleNamespace(**self._named(wanted))
             found = self.derivative.backward(grad, asked, *saved)

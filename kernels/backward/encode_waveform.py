@@ -18,6 +18,7 @@ from fastenc.kernels import common
 from fastenc.kernels.backward.products import added, stretches
 from fastenc.kernels.runtime import cdiv, dot_precision, launch, tile_side
 
+ANY_STRIDES = True
 _SAMPLES = 512
 
 

@@ -18,9 +18,10 @@ from torch import Tensor
 
 from fastenc import relative
 from fastenc.kernels import common
-from fastenc.kernels.attention_marks import gains, new_marks, query_hashes
+from fastenc.kernels.attention_marks import new_marks
 from fastenc.kernels.backward.diagonals import SUMS, new_sums, store_diagonals, strip_of, table_gradient
 from fastenc.kernels.backward.products import added
+from fastenc.kernels.dropout import gains, row_hashes
 from fastenc.kernels.relative_attention import constants, gate_of, half_gate, near_tiles, table_rows
 from fastenc.kernels.runtime import Tile, cdiv, launch, target_of, tile_side
 from fastenc.layout import Layout
@@ -150,7 +151,7 @@ def _query_gradient(
         delta = tl.sum(g.to(tl.float32) * y.to(tl.float32), 1)
         log_sum = tl.load(log_sums + place, mask=live, other=float("inf"))
         value = gate_of(q, gate, gates, numbers, live, head, HEAD)
-        hashes = r if drop is None else query_hashes(drop, numbers)
+        hashes = r if drop is None else row_hashes(drop, numbers)
         notes = handed + 2 * head.to(tl.int64) * rows + place
         tl.store(notes, delta, mask=live)
         tl.store(notes + rows, value * common.LOG2_E, mask=live)

@@ -32,7 +32,7 @@ def test_the_backward_compiles(arch, precision):
 
 
 def test_launches_do_not_grow_with_the_batch():
-    model, counts = on_meta(BASE | {"dropout": 0.0}, torch.bfloat16).to("meta"), []
+    model, counts = on_meta(BASE, torch.bfloat16).to("meta"), []
     for lengths in PADDED, PADDED, PADDED * 8:  # The first call uploads the constant tables.
         with launches() as names:
             train(model, lengths)

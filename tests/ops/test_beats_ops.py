@@ -103,9 +103,10 @@ def test_packed_lengths_that_the_host_cannot_read_give_the_same(monkeypatch):
 
 @every_dtype
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_mlp(device, dtype, activation):
+@pytest.mark.parametrize("rows", [9, 135])
+def test_mlp(device, dtype, activation, rows):
     layers = dense(80 if activation == "glu" else 40, 24), dense(24, 40)
-    check(ops.mlp, torch.randn(9, 24), *layers, activation, dtype=dtype, device=device)
+    check(ops.mlp, torch.randn(rows, 24), *layers, activation, dtype=dtype, device=device)
 
 
 def test_onednns_gelu_epilogue_is_the_exact_one(monkeypatch):

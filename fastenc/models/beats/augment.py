@@ -12,10 +12,12 @@ from fastenc.errors import InputError
 def roll(batch: Tensor, lengths: Tensor, interval: int | None) -> Tensor:
     """Rotate each item within its length, by a random multiple of `interval`."""
     width, lengths = batch.shape[1], lengths.to(batch.device)[:, None]
-    shift = torch.randint(max(width, 1), (len(batch), 1), device=batch.device)
+    shift = torch.randint(max(width, 1), (batch.shape[0], 1), device=batch.device)
     t = torch.arange(width, device=batch.device)
     source = (t - shift + shift % (interval or 1)) % lengths.clamp(min=1)
-    return batch[torch.arange(len(batch), device=batch.device)[:, None], torch.where(t < lengths, source, t)]
+    return batch[
+        torch.arange(batch.shape[0], device=batch.device)[:, None], torch.where(t < lengths, source, t)
+    ]
 
 
 def _range(name: str, value: float | Sequence[float]) -> tuple[float, float]:

@@ -178,7 +178,7 @@ class BeatsEncoder(nn.Module):
     def forward_padding_mask(self, features: Tensor, padding_mask: Tensor) -> Tensor:
         """Shorten a (batch, time) mask to the length of `features`. A partly padded step is padding."""
         check_shape("features", features, "batch", "time", "width")
-        check_shape("padding_mask", padding_mask, len(features), "time")
+        check_shape("padding_mask", padding_mask, features.shape[0], "time")
         steps, length = features.shape[1], padding_mask.shape[1]
         if not 0 < steps <= length:
             raise InputError(f"features has {steps} steps; expected from 1 to padding_mask's {length}")
@@ -210,7 +210,7 @@ class BeatsEncoder(nn.Module):
         check_matches_weights(name, x, self, dtype=False)
         if not x.is_floating_point():
             raise InputError(f"{name} has dtype {x.dtype}; expected a floating-point tensor")
-        if not len(x):
+        if not x.shape[0]:
             raise InputError(f"{name} has shape {tuple(x.shape)}; expected at least one clip")
         if not waveform and x.shape[2] < self.input_patch_size:
             raise InputError(f"{name} has {x.shape[2]} mels; expected at least {self.input_patch_size}")
@@ -227,7 +227,9 @@ class BeatsEncoder(nn.Module):
                 raise InputError(f"max_layer is {depth}; expected {len(mix) - 1}, which layer_weights is for")
             depth = len(mix) - 1
         side, waveform = self.input_patch_size, x.dim() == 2
-        if waveform and getattr(self.preprocess, "__func__", None) is not BeatsEncoder.preprocess:
+        if waveform and (
+            type(self).preprocess is not BeatsEncoder.preprocess or "preprocess" in self.__dict__
+        ):
             raise InputError(
                 "preprocess is overridden; expected its features as input, with waveform_input=False"
             )
@@ -243,7 +245,7 @@ class BeatsEncoder(nn.Module):
         y = transform(self.encoder, embed(self, x, plan, patches, tokens), tokens, depth, mix)
         if self.downsample_conv is not None:
             y = heads.downsample(self.downsample_conv, y, plan, *self._step())
-        y = ops.take_rows(y, plan.unpacking).unflatten(0, (len(x), plan.width))
+        y = ops.take_rows(y, plan.unpacking).unflatten(0, (x.shape[0], plan.width))
         if padding is not None and step is not None:
             padding = self.forward_padding_mask(y, padding)
         counts = plan.output.lengths if padding is None else (~padding).sum(1)

@@ -62,4 +62,4 @@ def embed(model: Any, x: Tensor, plan: Plan, patches: Patches, tokens: Tokens) -
     else:  # The norm's output starts the residual stream, which CUDA's autocast keeps wide.
         y = y.to(norm_dtype(y))
     rate = children.dropout_of(model.dropout_input)
-    return tokens.call(model.dropout_input, y) if rate is None else F.dropout(y, rate)
+    return tokens.call(model.dropout_input, y) if rate is None else ops.dropout(y, rate)

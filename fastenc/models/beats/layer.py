@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastenc import ops
@@ -137,6 +136,6 @@ def run_layer(
         operand = ops.layer_norm(x, w.norm1, dtype=compute_dtype(x))
     y = ops.qkv(operand, None, w.query, w.key, w.value)
     y = ops.linear(ops.relative_attention(y, *tokens, table, w.gate, heads, w.attention_dropout), w.out)
-    x, operand = ops.add_norm(F.dropout(y, w.dropout1), x, scale, w.norm2 if before else w.norm1, before)
+    x, operand = ops.add_norm(y, x, scale, w.norm2 if before else w.norm1, before, w.dropout1)
     y = ops.mlp(operand, w.expand, w.contract, activation_of(layer.activation_name), w.dropout2)
-    return ops.add_norm(F.dropout(y, w.dropout3), x, scale, None if before else w.norm2, before)
+    return ops.add_norm(y, x, scale, None if before else w.norm2, before, w.dropout3)

@@ -69,7 +69,7 @@ def plan_clips(
     augmented: bool,
 ) -> Plan:
     """For a padded batch `x`. `step` is the downsampling's size and stride."""
-    items, length, place = len(x), x.shape[1], transfer.planning_device(x.device)
+    items, length, place = x.shape[0], x.shape[1], transfer.planning_device(x.device)
     extent = max(length, patches.least, _LEAST_BATCH if patches.waveform else 0)
     frames = patches.frames(extent)
     most = frames // patches.side

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastenc import ops
@@ -17,6 +16,7 @@ from fastenc.models.beats.layer import TransformerSentenceEncoderLayer, run_laye
 from fastenc.models.beats.plan import Tokens
 from fastenc.models.beats.positions import make_position_conv, run_position_conv
 from fastenc.precision import compute_dtype, norm_dtype
+from fastenc.symbolic import symbolic
 
 Results = list[tuple[Tensor, None]]
 
@@ -44,7 +44,7 @@ class TransformerEncoder(nn.Module):
         self, x: Tensor, padding_mask: Tensor | None = None, layer: int | None = None
     ) -> tuple[Tensor, Results]:
         """Upstream's call on (batch, time, width). With `layer`, it also lists every state up to that one."""
-        tokens = children.handed(self) or Tokens.of_batch(len(x), x.shape[1], padding_mask, x.device)
+        tokens = children.handed(self) or Tokens.of_batch(x.shape[0], x.shape[1], padding_mask, x.device)
         rows = tokens.layout.unpad(x)
         if layer is None:
             return tokens.batch(_last(self, rows, tokens, None)), []
@@ -81,7 +81,7 @@ def _enter(stack: TransformerEncoder, x: Tensor, tokens: Tokens) -> tuple[Tensor
     if norm is None and not stack.layer_norm_first:
         x = operand = tokens.call(stack.layer_norm, x)
     if stack.training and stack.dropout:
-        x = operand = F.dropout(x, stack.dropout)
+        x = operand = ops.dropout(x, stack.dropout)
     return x, operand
 
 
@@ -95,9 +95,8 @@ def _states(stack: TransformerEncoder, x: Tensor, tokens: Tokens, depth: int | N
     table = None if first is None or depth == 0 else first.table(x.device)
     table = None if table is None else table.to(compute_dtype(table))
     # As many draws as upstream, which goes one layer too far, so that a seed drops the same layers.
-    draws = (
-        np.random.random(len(layers if depth is None else layers[: depth + 1])) if stack.training else None
-    )
+    drawing = stack.training and (stack.layerdrop > 0 or not symbolic())
+    draws = np.random.random(len(layers if depth is None else layers[: depth + 1])) if drawing else None
     for index, layer in enumerate(layers[:depth]):
         if ratio != 1 and x.requires_grad:
             x = operand = _ScaleGradient.apply(x, ratio)

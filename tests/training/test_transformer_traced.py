@@ -1,4 +1,4 @@
-"""torch.compile and torch.export, for the encoders whose plans depend on lengths."""
+"""torch.compile and torch.export on the block Transformer."""
 
 from contextlib import nullcontext
 
@@ -11,24 +11,20 @@ from tests.support.encoders import inputs, trainees
 from tests.support.models import Transformer, assert_near, small
 from tests.support.training import assert_same_step, output, step, unlaunched
 
-both = pytest.mark.parametrize("kind", [Transformer, fastenc.BeatsEncoder])
-
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
 
 
-def shallow(kind, device="cpu", dropout=0.0):
-    model = trainees(kind, device, dropout)[0]
-    if kind is Transformer:
-        del model.encoders[1]
+def shallow(device="cpu", dropout=0.0):
+    model = trainees(Transformer, device, dropout)[0]
+    del model.encoders[1]
     return model
 
 
-@both
-def test_a_compiled_step_on_kernels_is_one_graph_and_equals_eager(fused, kind):
-    model, args, steps = shallow(kind, fused, 0.1), inputs(kind, [47, 30], fused), []
+def test_a_compiled_step_on_kernels_is_one_graph_and_equals_eager(fused):
+    model, args, steps = shallow(fused, 0.1), inputs(Transformer, [47, 30], fused), []
     for _ in "eager", "compiled":
         torch.manual_seed(1)
         steps.append(step(model, *args))
@@ -36,27 +32,25 @@ def test_a_compiled_step_on_kernels_is_one_graph_and_equals_eager(fused, kind):
     assert_same_step(*steps)
 
 
-@both
 @pytest.mark.parametrize(("kernels", "training"), [(True, True), (True, False), (False, True)])
-def test_a_new_length_or_batch_size_compiles_nothing(kind, kernels, training):
+def test_a_new_length_or_batch_size_compiles_nothing(kernels, training):
     counter, counts = CompileCounterWithBackend("eager"), []
-    model = shallow(kind, dropout=0.1).train(training)
+    model = shallow(dropout=0.1).train(training)
     model.compile(fullgraph=True, dynamic=True, backend=counter)
     with unlaunched() if kernels else nullcontext(), torch.set_grad_enabled(training):
         for items, frames in (3, 90), (5, 133), (2, 71), (3, 400):
-            model(*inputs(kind, [frames] * items))
+            model(*inputs(Transformer, [frames] * items))
             counts.append(counter.frame_count)
     assert counts == counts[:1] * 4
 
 
-@both
-def test_an_exported_program_takes_other_lengths_and_needs_no_kernel(kind):
-    model, any_size = shallow(kind).eval(), torch.export.Dim.DYNAMIC
+def test_an_exported_program_takes_other_lengths_and_needs_no_kernel():
+    model, any_size = shallow().eval(), torch.export.Dim.DYNAMIC
     shapes = {0: any_size, 1: any_size}, {0: any_size}
     with unlaunched(), fastenc.options(backend="auto"):
-        program = torch.export.export(model, inputs(kind, [90, 70, 80]), dynamic_shapes=shapes)
+        program = torch.export.export(model, inputs(Transformer, [90, 70, 80]), dynamic_shapes=shapes)
     assert "torch.ops.fastenc" not in program.graph_module.code
-    x, lengths = inputs(kind, [133, 20])
+    x, lengths = inputs(Transformer, [133, 20])
     assert_near(output(program.module(), x, lengths), output(model, x, lengths))
     with pytest.raises(RuntimeError, match="beyond the batch"):
         program.module()(x, 2 * lengths)

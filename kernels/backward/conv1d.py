@@ -18,7 +18,7 @@ from fastenc.kernels.backward.filters import filter_gradient
 from fastenc.kernels.backward.linear import output_gradient
 from fastenc.kernels.conv1d import channels_last, convolution_tile, convolve
 from fastenc.kernels.gemm import product
-from fastenc.kernels.runtime import cdiv, dot_precision, launch
+from fastenc.kernels.runtime import cdiv, dot_precision, launch, target_of
 from fastenc.layout import Layout
 from fastenc.parameters import Dense
 
@@ -98,6 +98,8 @@ def _input_gradient(
     width = channels // groups
     dx = source.new_rows(dy, groups * depth)
     tile = convolution_tile(dy, source, groups, depth, width)
+    if reflect and target_of(dy).arch != 90:  # Without wgmma, the images' loop would spill a wider tile.
+        tile = tile._replace(n=min(tile.n, 64))
     tiles = cdiv(source.longest, tile.m)
     launch(
         _conv1d_gradient,

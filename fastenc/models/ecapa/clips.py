@@ -148,7 +148,8 @@ def call_over_time(
 ) -> Tensor:
     """Call a child that mixes frames, in a slot meant for `kind`, without letting it read the padding."""
     clips = x.clips
-    if children.is_a(module, kind) or not clips.ragged:
+    # A host's own class would ignore the plan that it is handed.
+    if type(module) is kind or not clips.ragged:
         with children.handing(module, clips):
             return children.call(module, x.batch(), **({"lengths": clips.lengths} if lengths else {}))
     y = children.by_length(

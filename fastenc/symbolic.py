@@ -1,8 +1,6 @@
 """Whether a tracer is running the code, in which case sizes are symbols and tensors hold no values."""
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -11,27 +9,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Value = TypeVar("Value")
 
 
-class _Inference(threading.local):
-    def __init__(self) -> None:
-        self.active = False
-
-
-_shapes = _Inference()
-
-
 def symbolic() -> bool:
     """When true, a branch on a length would tie the graph to that length."""
-    return torch.compiler.is_compiling() or _shapes.active
-
-
-@contextmanager
-def inferring_shapes() -> Iterator[None]:
-    """For code that runs on fake tensors, which PyTorch also does outside `torch.compile`."""
-    before, _shapes.active = _shapes.active, True
-    try:
-        yield
-    finally:
-        _shapes.active = before
+    return torch.compiler.is_compiling()
 
 
 def untraced(function: Function) -> Function:

@@ -3,10 +3,10 @@
 from fastenc.ops.beats import add_norm, kaldi_fbank, mlp, patch_embed, position_conv, relative_attention
 from fastenc.ops.convolution import batch_norm, conv1d
 from fastenc.ops.dense import dropout, linear
+from fastenc.ops.dispatch import fuses
 from fastenc.ops.tdnn import (
     attentive_pool,
     excite,
-    fuses,
     moments,
     pooling_hidden,
     pooling_layer,

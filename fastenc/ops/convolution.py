@@ -5,12 +5,18 @@ from torch import Tensor
 from fastenc.layout import Layout
 from fastenc.ops.dense import linear, operand
 from fastenc.ops.dispatch import recording, run
-from fastenc.ops.library import register
+from fastenc.ops.library import declare
 from fastenc.parameters import BatchNorm, Dense
 from fastenc.reference.batch_norm import batch_norm as _batch_norm
 from fastenc.reference.conv1d import conv1d as _conv1d
 
-register(_batch_norm, _conv1d)
+declare(_batch_norm, lambda x: x.new_empty(x.shape))
+declare(
+    _conv1d,
+    lambda x, target, layer, residual: (x if residual is None else residual).new_empty(
+        target.rows, layer.bias.shape[0]
+    ),
+)
 
 
 def batch_norm(x: Tensor, norm: BatchNorm | None, *, tanh: bool = False) -> Tensor:

@@ -38,6 +38,11 @@ def _unsuited(device: torch.device) -> str | None:
     return target if isinstance(target, str) else None
 
 
+def fuses(x: Tensor) -> bool:
+    """Whether kernels may run on this input's device."""
+    return settings.current.backend != "reference" and _unsuited(x.device) is None
+
+
 @untraced
 def _differentiable(name: str) -> bool:
     return fused(name).derivative is not None

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastenc.ops.fused import fused, pairs, settled, wanted_of
+from fastenc.ops.fused import fused, pairs, wanted_of
 from fastenc.ops.nested import flatten, unflatten
-from fastenc.symbolic import inferring_shapes
 
 _FLAT = "Tensor[] tensors, SymInt[] sizes, float[] numbers, str structure"
 registered: set[str] = set()
@@ -35,13 +34,8 @@ def declare(reference: Callable[..., Any], results: Callable[..., Any]) -> None:
         return _listed(op.forward(args, kept)), list(kept or ())
 
     def forward_shapes(*flat: Any) -> tuple[list[Tensor], list[Tensor]]:
-        args = unflatten(*flat[:4])
-        with inferring_shapes(), torch.no_grad(), settled(args[0]):
-            op = fused(name)
-            empty = reference(*args) if results is reference else op.given(results, args)
-            return [part.new_empty(part.shape) for part in _listed(empty)], list(
-                op.keep(args) if flat[4] else ()
-            )
+        args, op = unflatten(*flat[:4]), fused(name)
+        return _listed(op.given(results, args)), list(op.keep(args) if flat[4] else ())
 
     def backward(*flat: Any) -> list[Tensor]:
         grads, wanted, saved = unflatten(*flat)
@@ -83,12 +77,6 @@ def declare(reference: Callable[..., Any], results: Callable[..., Any]) -> None:
     forward_op = define(name, forward, forward_shapes, f"({_FLAT}, bool keeping) -> (Tensor[], Tensor[])")
     forward_op.register_autograd(differentiate, setup_context=save)
     registered.add(name)
-
-
-def register(*references: Callable[..., Any]) -> None:
-    """Declare ops that change none of their arguments. The reference gives the shapes of the results."""
-    for reference in references:
-        declare(reference, reference)
 
 
 def traceably(name: str, args: tuple[Any, ...], keeping: bool) -> Any:

@@ -8,18 +8,16 @@ made `x`. So one forward serves both modes, and a normalised copy is rarely writ
 `squeeze_excite` and `pooling_layer`.
 """
 
-from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastenc import settings
-from fastenc.kernels import runtime
 from fastenc.layout import Layout
 from fastenc.ops.convolution import batch_norm
 from fastenc.ops.dense import linear, operand
-from fastenc.ops.dispatch import over, recording, run
-from fastenc.ops.library import register
+from fastenc.ops.dispatch import fuses, over, recording, run
+from fastenc.ops.library import declare
 from fastenc.parameters import BatchNorm, Dense
 from fastenc.precision import cast, wide
 from fastenc.reference.attentive_pool import attentive_pool as _attentive_pool
@@ -33,20 +31,43 @@ from fastenc.reference.res2net import res2net as _res2net
 from fastenc.reference.res2net_steps import res2net_steps as _res2net_steps
 from fastenc.reference.squeeze_excite import squeeze_excite as _squeeze_excite
 from fastenc.reference.statistics import statistics as _statistics
-from fastenc.symbolic import symbolic, untraced
-
-register(_attentive_pool, _moments, _pooling_hidden, _pooling_layer, _rectify)
-register(_res2net, _res2net_steps, _squeeze_excite, _statistics)
+from fastenc.symbolic import symbolic
 
 
-@untraced
-def _has_kernels(device: torch.device) -> bool:
-    return not isinstance(runtime.probe(device), str)
+def _like(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape)
 
 
-def fuses(x: Tensor) -> bool:
-    """Whether kernels may run. Where none do, PyTorch's own BatchNorm makes the fewest passes over a batch."""
-    return settings.current.backend != "reference" and _has_kernels(x.device)
+def _measures(x: Tensor) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape[1], dtype=torch.float32) for _ in range(2))
+
+
+def _layer_output(x: Tensor, layer: Dense, rows: int, measure: bool) -> tuple[Tensor, ...]:
+    y = x.new_empty(rows, layer.weight.shape[0])
+    return (y, *_measures(y)) if measure else (y,)
+
+
+def _chain_outputs(x: Tensor, layers: tuple[Dense, ...], norms: tuple[object, ...]) -> tuple[Tensor, Tensor]:
+    measuring = sum(not isinstance(norm, BatchNorm) for norm in norms)
+    return _like(x), x.new_empty(measuring, 2, layers[0].weight.shape[0], dtype=torch.float32)
+
+
+declare(_attentive_pool, lambda x, layout, dtype: x.new_empty(layout.items, 2 * x.shape[1], dtype=dtype))
+declare(
+    _moments, lambda x, layout, floor: x.new_empty(layout.items, x.shape[1] * (1 if floor is None else 2))
+)
+declare(_pooling_hidden, lambda x, layer: _layer_output(x, layer, x.shape[0], False))
+declare(_pooling_layer, lambda x, layer, measure: _layer_output(x, layer, x.shape[0], measure))
+declare(_rectify, lambda x, layer, target: _layer_output(x, layer, target.rows, True))
+declare(_res2net, _like)
+declare(_res2net_steps, _chain_outputs)
+declare(_squeeze_excite, _like)
+declare(_statistics, _measures)
+
+
+def _preparing(layout: Layout, *args: object) -> bool:
+    """Whether an inference kernel will not do: it keeps nothing, and leaves the padding unwritten."""
+    return recording(*args) or (torch.is_grad_enabled() and not layout.dense)
 
 
 def statistics(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,11 +104,11 @@ def res2net(
     pending: BatchNorm | None = None,
 ) -> Tensor:
     """The whole chain of convolutions, each with ReLU and BatchNorm. The steps share their shapes and epsilon."""
-    if recording(x, layers, norms, pending) and fuses(x):
+    if _preparing(layout, x, layers, norms, pending) and fuses(x):
         return res2net_steps(x, layout, layers, norms, dilation, pending)[0]
     width, _, taps = layers[0].weight.shape
 
-    def limits(kernel: ModuleType) -> str | None:
+    def limits(kernel: Any) -> str | None:
         if taps % 2 == 0:
             return "the kernel size is even"
         halo = len(layers) * (taps // 2) * dilation
@@ -131,7 +152,7 @@ def squeeze_excite(
     out: Tensor | None = None,
 ) -> Tensor:
     """`excite`, by the mean of each item's `valid` frames. Only eager inference writes to `out`."""
-    if symbolic() or recording(x, squeeze, expand, pending, residual):
+    if symbolic() or _preparing(frames, x, squeeze, expand, pending, residual):
         return run(
             _squeeze_excite, x.contiguous(), frames, valid, squeeze, expand, pending, _by_rows(residual)
         )

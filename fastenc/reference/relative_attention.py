@@ -4,6 +4,7 @@ Without gradients the bias exists for one slab of queries at a time, so memory i
 """
 
 from itertools import product, repeat
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -85,7 +86,8 @@ def _attend(
     elif recording:  # Autograd keeps every slab anyway, and gives each slice a gradient of full size.
         size = host.slab(q, items, heads * length * length)
         slabs = (repeat(None) if x is None else x.split(size) for x in (q, k, v, penalty, gates, rows))
-        out = host.join([_explicit(*slab, bias, drop) for slab in zip(*slabs, strict=False)])  # type: ignore[call-arg]
+        cut: Any = zip(*slabs, repeat(bias), repeat(drop), strict=False)
+        out = host.join([_explicit(*slab) for slab in cut])
     else:
         out, gates = torch.empty_like(q), q.new_ones(*q.shape[:3], 1) if gates is None else gates
         for slab in _slabs(q.shape[:3], (CPU_SLAB if q.is_cpu else GPU_SLAB) // length):

@@ -69,7 +69,7 @@ def output_gradient(
 
 
 def unsaved(wanted: Any, relu: bool) -> list[str]:
-    return [] if relu else ["result"]
+    return ["result"] * (not relu) + ["x"] * (not wanted.layer.weight)
 
 
 def backward(
@@ -81,7 +81,9 @@ def backward(
     drop: Dropout | None,
     result: Tensor | None,
 ) -> dict[str, Any]:
-    dy, bias = output_gradient(grad, x.dtype, wanted.layer.bias, result, drop)
+    dy, bias = output_gradient(
+        grad, (wanted.x or (grad if x is None else x)).dtype, wanted.layer.bias, result, drop
+    )
     return {
         "x": wanted.x and input_gradient(dy, layer.weight, convolution),
         "layer": (wanted.layer.weight and weight_gradient(dy, x, convolution), bias),

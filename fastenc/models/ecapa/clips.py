@@ -149,7 +149,7 @@ def call_over_time(
     """Call a child that mixes frames, in a slot meant for `kind`, without letting it read the padding."""
     clips = x.clips
     # A host's own class would ignore the plan that it is handed.
-    if type(module) is kind or not clips.ragged:
+    if (isinstance(module, kind) and children.is_a(module, kind)) or not clips.ragged:
         with children.handing(module, clips):
             return children.call(module, x.batch(), **({"lengths": clips.lengths} if lengths else {}))
     y = children.by_length(

@@ -111,7 +111,10 @@ def norm_of(wrapper: object, channels: int) -> BatchNorm | None:
 
 
 def affine_of(wrapper: object, channels: int, x: Frames) -> Affine | None:
-    """The parameters of a stock BatchNorm that measures the batch, where kernels are to do that."""
+    """The parameters of a stock BatchNorm that measures the batch, where kernels are to do that.
+
+    Elsewhere, PyTorch's own BatchNorm makes the fewest passes.
+    """
     if not (x.clips.frames.dense and ops.fuses(x.rows) and children.stock(wrapper, BatchNorm1d)):
         return None
     norm = wrapper.norm

@@ -23,6 +23,7 @@ from fastenc.kernels.dropout import gains, row_hashes
 from fastenc.kernels.runtime import Tile, cdiv, dot_precision, launch, target_of, tile_side
 from fastenc.layout import Layout
 from fastenc.parameters import Dropout
+from fastenc.precision import cast
 from fastenc.relative import Gate
 
 MAX_HEAD = 128
@@ -217,7 +218,7 @@ def relative_attention(
     drop: Dropout | None,
     kept: tuple[Tensor, ...] | None = None,
 ) -> Tensor:
-    width = qkv.shape[1] // 3
+    width, table = qkv.shape[1] // 3, None if table is None else cast(table, qkv.dtype)
     tile = _tile(qkv, layout, heads, width // heads)
     if marks := kept[1:] if kept else new_marks(layout, hidden, drop):
         mark_keys(marks[0], layout, hidden, drop)

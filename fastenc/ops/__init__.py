@@ -3,7 +3,7 @@
 from fastenc.ops.beats import add_norm, kaldi_fbank, mlp, patch_embed, position_conv, relative_attention
 from fastenc.ops.convolution import batch_norm, conv1d
 from fastenc.ops.dense import dropout, linear
-from fastenc.ops.dispatch import fuses
+from fastenc.ops.dispatch import fuses, recording
 from fastenc.ops.tdnn import (
     attentive_pool,
     excite,
@@ -56,6 +56,7 @@ __all__ = [
     "position_conv",
     "project_norm",
     "qkv",
+    "recording",
     "rectify",
     "relative_attention",
     "res2net",

@@ -71,7 +71,7 @@ def relative_attention(
 ) -> Tensor:
     """Attention within each item, over the output of `qkv`. No query sees a row that is `hidden`."""
     size = projected.shape[1] // (3 * heads)
-    table = None if table is None else table.to(projected.dtype).contiguous()
+    table = None if table is None else table.contiguous()
     gate = None if table is None else gate.contiguous() if isinstance(gate, Tensor) else gate
     hidden = None if hidden is None else hidden.contiguous()
     args = projected.contiguous(), layout, hidden, table, gate, heads, Dropout.drawn(dropout, projected)

@@ -104,7 +104,7 @@ def new_sums(table: Tensor, layout: Layout, tile: Tile) -> Tensor:
 
 def table_gradient(sums: Tensor, ends: Tensor | None, table: Tensor, layout: Layout, tile: Tile) -> Tensor:
     """`ends` is (heads, 2): the gradient from the tiles out of reach, behind and ahead."""
-    d_table, tiles = torch.empty_like(table), cdiv(layout.longest, tile.m)
+    d_table, tiles = torch.empty_like(table, dtype=torch.float32), cdiv(layout.longest, tile.m)
     launch(
         _table_gradient,
         (cdiv(table.shape[2], _DISTANCES), len(table)),

@@ -81,9 +81,8 @@ def backward(
     drop: Dropout | None,
     result: Tensor | None,
 ) -> dict[str, Any]:
-    dy, bias = output_gradient(
-        grad, (wanted.x or (grad if x is None else x)).dtype, wanted.layer.bias, result, drop
-    )
+    dtype = (x if x is not None else wanted.x or grad).dtype
+    dy, bias = output_gradient(grad, dtype, wanted.layer.bias, result, drop)
     return {
         "x": wanted.x and input_gradient(dy, layer.weight, convolution),
         "layer": (wanted.layer.weight and weight_gradient(dy, x, convolution), bias),

@@ -26,6 +26,7 @@ from fastenc.kernels.relative_attention import constants, gate_of, half_gate, ne
 from fastenc.kernels.runtime import Tile, cdiv, launch, target_of, tile_side
 from fastenc.layout import Layout
 from fastenc.parameters import Dropout
+from fastenc.precision import cast
 from fastenc.relative import Gate
 
 _COPIES = tl.constexpr(relative.COPIES)
@@ -374,6 +375,7 @@ def backward(
     result: Tensor,
     kept: tuple[Tensor, ...],
 ) -> dict[str, Any]:
+    table = None if table is None else cast(table, qkv.dtype)
     fixed, given = constants(qkv, layout, hidden, table, heads), isinstance(gate, Tensor)
     log_sums, marks = kept[0], kept[1] if kept[1:] else None
     head, (by_query, by_key) = fixed["HEAD"], _tiles(qkv, fixed["HEAD"], fixed["FAR"])

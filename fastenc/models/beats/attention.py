@@ -9,6 +9,7 @@ from fastenc.errors import InputError
 from fastenc.models import children
 from fastenc.models.beats.config import BeatsConfig
 from fastenc.models.beats.plan import Tokens
+from fastenc.precision import wide
 
 
 class MultiheadAttention(nn.Module):
@@ -37,7 +38,11 @@ class MultiheadAttention(nn.Module):
         embedding = self.relative_attention_bias
         rows = constant(relative.buckets, device, self.num_buckets, self.max_distance)
         if children.stock(embedding, nn.Embedding):
-            return embedding.weight.T.index_select(1, rows.flatten()).unflatten(1, rows.shape)
+            weight = (
+                embedding.weight
+            )  # Its gradient sums over layers and distances, which 16 bits would spoil.
+            weight = weight.to(wide(weight.dtype)) if ops.recording(weight) else weight
+            return weight.T.index_select(1, rows.flatten()).unflatten(1, rows.shape)
         return children.call(embedding, rows.clone()).permute(2, 0, 1)
 
     def forward(

@@ -93,7 +93,8 @@ def _states(stack: TransformerEncoder, x: Tensor, tokens: Tokens, depth: int | N
     # The table is tied, so the first attention's serves all.
     first = next((part for part in stack.layers.modules() if isinstance(part, MultiheadAttention)), None)
     table = None if first is None or depth == 0 else first.table(x.device)
-    table = None if table is None else table.to(compute_dtype(table))
+    if table is not None and not ops.recording(table):
+        table = table.to(compute_dtype(table))  # Once for all layers.
     # As many draws as upstream, which goes one layer too far, so that a seed drops the same layers.
     drawing = stack.training and (stack.layerdrop > 0 or not symbolic())
     draws = np.random.random(len(layers if depth is None else layers[: depth + 1])) if drawing else None

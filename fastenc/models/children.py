@@ -94,6 +94,8 @@ def batch_norm_of(module: object, width: int) -> BatchNorm | None:
     tensors, mean, variance = _affine(module, (width,)), module.running_mean, module.running_var
     if tensors is None or mean is None or variance is None:
         return None
+    if torch.is_grad_enabled() and tensors[0].requires_grad:
+        mean, variance = torch.stack((mean, variance))  # A training forward may update them before backward.
     return BatchNorm(*tensors, mean.contiguous(), variance.contiguous(), module.eps)
 
 

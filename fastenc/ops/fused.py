@@ -4,9 +4,9 @@
 functions, each of which names the forward's arguments that it wants:
 
 - `backward(grad, wanted, ...)` returns the gradients by argument name, each in its argument's structure. It may
-  also name `result` (or of several, `first_result`) and `kept`. What it names is what is saved. `grad` has the
-  result's structure, with None for an output that was not used. `wanted.ARGUMENT` has a `Wanted` for each tensor
-  that needs a gradient, and None for the others.
+  also name `result` (or of several, `first_result` or `last_result`) and `kept`. What it names is what is saved.
+  `grad` has the result's structure, with None for an output that was not used. `wanted.ARGUMENT` has a `Wanted`
+  for each tensor that needs a gradient, and None for the others.
 - `keep(...)`, if present, allocates the buffers that the launcher fills for backward. It must not branch on a
   length. A launcher with a parameter `kept` gets them, or None when grad mode is off.
 - `unsaved(wanted, ...)`, if present, lists the names that this call can do without. They arrive as None.
@@ -84,8 +84,9 @@ class Fused:
 
     def saved(self, args: tuple[Any, ...], wanted: Any, result: Any, kept: Any) -> tuple[Any, ...]:
         """The arguments of `backward` after its first two."""
-        first = result[0] if isinstance(result, tuple) else result
-        values = self._named(args) | {"result": result, "first_result": first, "kept": kept}
+        values = self._named(args) | {"result": result, "kept": kept}
+        if isinstance(result, tuple):
+            values |= {"first_result": result[0], "last_result": result[-1]}
         if hasattr(self.derivative, "unsaved"):
             asked = {"wanted": SimpleNamespace(**self._named(wanted))}
             values |= dict.fromkeys(_call(self.derivative.unsaved, values | asked))

@@ -153,10 +153,6 @@ def keep(x: Tensor, layers: tuple[Dense, ...]) -> tuple[Tensor, ...]:
     return (x.new_empty(x.shape[0], len(layers) * layers[0].weight.shape[0]),)
 
 
-def unsaved(norms: tuple[BatchNorm | Affine, ...]) -> list[str]:
-    return ["result"] if all(isinstance(norm, BatchNorm) for norm in norms) else []
-
-
 def backward(
     grad: Any,
     wanted: Any,
@@ -166,13 +162,13 @@ def backward(
     norms: tuple[BatchNorm | Affine, ...],
     dilation: int,
     pending: BatchNorm | None,
-    result: tuple[Tensor, Tensor] | None,
+    last_result: Tensor,
     kept: tuple[Tensor, ...],
 ) -> dict[str, Any]:
     windows, options = forward.step_plan(x, layout, layers, dilation)
     programs, steps, width, y = layout.items * windows, len(layers), options["WIDTH"], kept[0]
     weights = channels_last(torch.stack([layer.weight for layer in layers]), x.dtype)
-    known = [None, *forward.completed(norms, result and result[1])]
+    known = [None, *forward.completed(norms, last_result)]
     measured = [False, *(not isinstance(norm, BatchNorm) for norm in norms)]
     summed = [False, *(m or any(w) for m, w in zip(measured[1:], wanted.norms, strict=True))]
     buffers = iter(new_parts(x, layout, sum(summed), programs, 2, width).unbind())

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fastenc
 from fastenc import transfer
@@ -132,6 +133,35 @@ def test_eval_gradients_ignore_the_padding(device, captured, frozen, monkeypatch
         monkeypatch.setattr(transfer, "capturing", lambda device: True)
         monkeypatch.setattr("fastenc.layout.readable", lambda values: False)
     assert_same_step(step(ours, x.to(device), torch.tensor(counts, device=device) / 20), step(alone, x))
+
+
+@pytest.mark.parametrize("trained", ["blocks.1.tdnn2", "mfa"])
+def test_frozen_layers_leave_no_padding_unwritten_for_a_trained_one(fused, trained, monkeypatch):
+    model = small(Ecapa, fused, **ONE_BLOCK).requires_grad_(False)
+    weight = model.get_submodule(trained).conv.conv.weight.requires_grad_()
+    monkeypatch.setattr(transfer, "capturing", lambda device: True)
+    monkeypatch.setattr("fastenc.layout.readable", lambda values: False)
+    with torch.enable_grad():
+        loss_of(model(batch([20, 7]).to(fused), torch.tensor([1, 0.35], device=fused))).backward()
+    assert weight.grad.isfinite().all()
+
+
+def test_a_checkpointed_block_does_not_read_the_padding_when_it_runs_again():
+    model, args = small(Ecapa, **ONE_BLOCK), (clips(), LENGTHS)
+    expected, block = step(model, *args), model.blocks[1]
+    forward = block.forward
+    block.forward = lambda x, lengths=None: checkpoint(forward, x, lengths, use_reentrant=True)
+    assert_same_step(step(model, *args), expected)
+
+
+def test_the_statistics_and_the_input_may_change_before_backward(fused):
+    model, x = small(Ecapa, fused, **ONE_BLOCK), clips(8).to(fused)
+    expected = step(copy.deepcopy(model), x)["d mfa.conv.conv.weight"]
+    with torch.enable_grad():
+        y = model(x)
+        model.train()(x.mul_(2))
+        loss_of(y).backward()
+    assert_near(model.mfa.conv.conv.weight.grad, expected)
 
 
 @pytest.mark.parametrize("training", [False, True])

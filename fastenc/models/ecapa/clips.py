@@ -148,8 +148,9 @@ def call_over_time(
 ) -> Tensor:
     """Call a child that mixes frames, in a slot meant for `kind`, without letting it read the padding."""
     clips = x.clips
-    # A host's own class would ignore the plan that it is handed.
-    if (isinstance(module, kind) and children.is_a(module, kind)) or not clips.ragged:
+    # A host's own class would ignore the plan that it is handed, and a checkpoint would run again without it.
+    replayed = "forward" in module.__dict__ and torch.is_grad_enabled()
+    if (isinstance(module, kind) and children.is_a(module, kind) and not replayed) or not clips.ragged:
         with children.handing(module, clips):
             return children.call(module, x.batch(), **({"lengths": clips.lengths} if lengths else {}))
     y = children.by_length(

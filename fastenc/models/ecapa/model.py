@@ -69,6 +69,7 @@ class ECAPA_TDNN(nn.Module):
         check_shape("x", x, "batch", "time", self._in_channels)
         check_matches_weights("x", x, self)
         check_not_empty(x, x.shape[1])
+        x = x.clone() if torch.is_grad_enabled() else x  # The caller may mask it in place for a second view.
         frames = Frames.of(x.mT, Clips.plan(x, x.shape[1], lengths, children.ignores_padding(self)))
         first, *blocks = self.blocks
         frames = _aggregate(blocks, tdnn(first, frames), in_place=not (torch.is_grad_enabled() or symbolic()))

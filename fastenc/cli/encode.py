@@ -152,7 +152,7 @@ def main(given: Namespace) -> int:
             "sample_rate": encoder.sample_rate,
             "labels": encoder.labels if given.output == "scores" else None,
         }
-        results = Results(given.out, encoder.fingerprint(), given.output, notes, given.overwrite)
+        results = Results(given.out, encoder.fingerprint(given.output), given.output, notes, given.overwrite)
         try:
             progress = encode_files(encoder, given.inputs, results, given.output, given.workers, rank, ranks)
         except KeyboardInterrupt:

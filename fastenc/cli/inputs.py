@@ -6,7 +6,8 @@ import re
 import sqlite3
 import unicodedata
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from fastenc.errors import InputError
@@ -73,9 +74,15 @@ def _spelled(path: str) -> str:
     return next(filter(os.path.exists, forms), path)
 
 
+def _canonical(path: str, real: Callable[[str], str] = os.path.realpath) -> str:
+    """One spelling for a file, however its folder was reached."""
+    folder, name = os.path.split(path)
+    return os.path.join(real(folder), name)
+
+
 def _listed(file: str) -> Iterator[Entry]:
     """A Kaldi `wav.scp`. As in Kaldi, a relative path starts from the working directory."""
-    origin, cwd = os.path.abspath(file), os.getcwd()
+    origin, real = os.path.abspath(file), lru_cache(256)(os.path.realpath)
     try:
         # Bytes that are not UTF-8 reach the file system as they are.
         with open(file, encoding="utf-8-sig", errors="surrogateescape") as lines:
@@ -88,7 +95,7 @@ def _listed(file: str) -> Iterator[Entry]:
                 # Lists that were joined with cat have a byte-order mark at each seam.
                 if fields := line.lstrip("\ufeff").strip().split(None, 1):
                     name, path = fields[0], "".join(fields[1:])
-                    yield Entry(name, _spelled(os.path.join(cwd, path)), origin, number, _problem(name, path))
+                    yield Entry(name, _canonical(_spelled(path), real), origin, number, _problem(name, path))
     except OSError as error:
         raise InputError(f"{file}: {error.strerror}") from error
 
@@ -98,8 +105,7 @@ def _entries(given: str) -> Iterator[Entry]:
         return _walk(os.path.realpath(given), "", frozenset())
     if given.lower().endswith(".scp"):
         return _listed(given)
-    folder, name = os.path.split(given)
-    return iter([_named(name, os.path.join(os.path.realpath(folder), name))])
+    return iter([_named(os.path.basename(given), _canonical(given))])
 
 
 class Inputs:

@@ -17,7 +17,6 @@ import torch
 from fastenc.cli.inputs import Entry
 from fastenc.cli.results import DiskFull, Results
 from fastenc.errors import InputError
-from fastenc.pretrained.audio import duration
 from fastenc.pretrained.batches import Batch, Rows
 from fastenc.pretrained.encoder import Encoder, Output
 
@@ -92,8 +91,7 @@ class Pipeline:
                 if entry.problem:
                     raise InputError(entry.problem)
                 if (stamp := self._results.claim(entry)) is not None:
-                    self._encoder.check_length(entry.path, seconds := duration(entry.path))
-                    jobs.append(Job(entry, stamp, seconds))
+                    jobs.append(Job(entry, stamp, self._encoder.measure(entry.path)))
             except InputError as error:
                 failures.append(entry.said(error))
         return jobs, Outcome(present=len(entries) - len(jobs) - len(failures), failures=tuple(failures))

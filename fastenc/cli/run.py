@@ -1,6 +1,7 @@
 """`fastenc run`: an unmodified program, with `fastenc.patch()` in force in it and in every interpreter it starts."""
 
 import argparse
+import errno
 import os
 import shutil
 import signal
@@ -52,4 +53,6 @@ def main(arguments: argparse.Namespace) -> int:
         # The program takes over this process, so its exit status and its signals need no forwarding.
         os.execve(command[0], command, environment)
     except OSError as error:
+        if error.errno == errno.ENOEXEC:  # As in a shell, a script without a #! line goes to sh.
+            os.execve("/bin/sh", ["sh", "--", *command], environment)
         raise InputError(f"{command[0]} cannot be started: {error.strerror}") from error

@@ -4,8 +4,9 @@ import sys
 import warnings
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from importlib import import_module
-from types import FunctionType, ModuleType
+from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import NamedTuple, TypeVar
 
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ Model = TypeVar("Model")
 # How many attributes or items away from a wrapper its models may be. pyannote's pipelines need two.
 _REACH = 4
 _OPAQUE = type, ModuleType, FunctionType, Tensor, str, bytes, int, float
+_BOOKKEEPING = frozenset(vars(nn.Module()))
 
 
 def _joined(path: str, name: object) -> str:
@@ -25,13 +27,13 @@ def _joined(path: str, name: object) -> str:
 
 
 def _models(root: object) -> Iterator[tuple[str, nn.Module]]:
-    """`root` if it is a module, or else the modules that it holds."""
+    """`root` if it is a module, and the modules that it holds without having registered them."""
     queue, seen = deque([("", root, 0)]), {id(root)}
     while queue:
         path, value, distance = queue.popleft()
         if isinstance(value, nn.Module):
             yield path, value
-        elif distance < _REACH:
+        if distance < _REACH:
             for name, item in _contents(value):
                 if not issubclass(type(item), _OPAQUE) and id(item) not in seen:
                     seen.add(id(item))
@@ -39,9 +41,24 @@ def _models(root: object) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _contents(value: object) -> Iterable[tuple[object, object]]:
+    if isinstance(value, nn.Module):
+        return [
+            (_joined(path, name), item)
+            for path, module in value.named_modules()
+            for name, item in vars(module).items()
+            if name not in _BOOKKEEPING
+        ]
     if isinstance(value, list | tuple):
         return enumerate(value)
-    return list((value if isinstance(value, dict) else getattr(value, "__dict__", {})).items())
+    if isinstance(value, dict):
+        return list(value.items())
+    found = list(getattr(value, "__dict__", {}).items())
+    for kind in type(value).__mro__:
+        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+            if isinstance(slot, MemberDescriptorType):
+                with suppress(AttributeError):  # It was never set.
+                    found.append((name, slot.__get__(value)))
+    return found
 
 
 def _hosted_class(module: nn.Module) -> type[Hosted] | None:

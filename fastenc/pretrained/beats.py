@@ -23,9 +23,6 @@ class Tagger(Encoder):
     model: BeatsEncoder
     hop = kaldi.HOP
 
-    def _budget(self, gpu: bool) -> int:
-        return 1 << 16 if gpu else 2048
-
     def _spacing(self, clips: Sequence[Tensor]) -> tuple[int, int, int]:
         return 0, 1, max(map(len, clips)) - len(clips[-1])
 
@@ -63,7 +60,7 @@ def load_beats(content: Mapping[str, Any], name: str) -> Encoder:
     if cfg.get("finetuned_model") or len(backbone) < len(weights):
         classes = len(tensor_of(name, weights, "predictor.bias"))
         head = restored(partial(nn.Linear, model.output_size(), classes), under("predictor.", weights), name)
-        encoder.heads["scores"] = nn.Sequential(head, nn.Sigmoid())
+        encoder.add_head("scores", nn.Sequential(head, nn.Sigmoid()), {})
         if isinstance(labels := content.get("label_dict"), Mapping):
             encoder.labels = [str(labels.get(index, index)) for index in range(classes)]
     return encoder

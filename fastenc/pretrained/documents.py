@@ -1,10 +1,9 @@
 """YAML files as plain data. A tag is kept as a name, and nothing that it names is imported or called."""
 
 import ast
-import inspect
 import operator
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +21,6 @@ _ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
 }
-_NUMBERS = int, float, int | None, float | None
 _MAX_TEXT, _MAX_ITEMS = 4096, 1024
 
 
@@ -59,6 +57,8 @@ class Document:
             self._entries = yaml.load(source.text(name), _Loader)
         except InputError:
             raise
+        except (LookupError, AttributeError, TypeError) as error:  # PyYAML's constructors trust a tag.
+            raise InputError(f"{name} is not valid YAML: a value does not fit its !! tag") from error
         except (yaml.YAMLError, ValueError, RecursionError) as error:
             cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
             raise InputError(f"{name} is not valid YAML: {cause}") from error
@@ -149,25 +149,3 @@ def _calculated(text: str) -> Any:
         return value(ast.parse(text, mode="eval").body) if re.fullmatch(r"[-+*/%.()\de ]+", text) else text
     except (SyntaxError, ValueError, ArithmeticError, MemoryError):
         return text
-
-
-def accepted(
-    name: str,
-    given: Mapping[str, Any],
-    build: Callable[..., Any],
-    fixed: Mapping[str, Any] | None = None,
-    unused: Collection[str] = (),
-) -> dict[str, Any]:
-    """The settings that `build` takes. Of the host's others, `fixed` have one value that is implemented."""
-    fixed, known = fixed or {}, inspect.signature(build).parameters
-    for key, value in given.items():
-        if key in fixed and value != fixed[key]:
-            raise InputError(f"{name} has {key}: {value}, which is not implemented; expected {fixed[key]}")
-        if key not in known and key not in fixed and key not in unused:
-            raise InputError(f"{name} has {key}, which is not implemented; expected keys among {list(known)}")
-        # Any text would count as true.
-        if key in known and isinstance(known[key].default, bool) and not isinstance(value, int):
-            raise InputError(f"{name} has {key}: {value!r}; expected true or false")
-        if key in known and known[key].annotation in _NUMBERS and isinstance(value, str):
-            raise InputError(f"{name} has {key}: {value!r}, which is text; expected a number")
-    return {key: value for key, value in given.items() if key not in fixed and key not in unused}

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -39,18 +40,18 @@ class Encoder(ABC):
 
     hop: int  # Samples from one frame to the next.
     least = 1  # Samples in the shortest clip.
+    channels: audio.Channels = "mean"  # What the host makes of several. With "all", `level` picks one.
 
     def __init__(self, model: nn.Module, sample_rate: int, recipe: dict[str, Any]) -> None:
         self.model, self.sample_rate = model, audio.check_rate("the model's sample rate", sample_rate)
-        self.recipe = recipe  # Every setting that bears on a result.
+        self.recipe = recipe  # Every setting that bears on the embeddings.
         self.labels: list[str] | None = None
         self.max_seconds, self.batch_frames = MAX_SECONDS, 0
         self.device, self.dtype = torch.device("cpu"), torch.float32
         self.front: Any = None
         self.level: Callable[[Tensor], Tensor] | None = None  # What the host does to a clip's volume.
-        self.heads = (
-            nn.ModuleDict()
-        )  # For each output but the embeddings, the module that makes it from them.
+        self.heads = nn.ModuleDict()  # What makes each other output from the embeddings.
+        self._head_recipes: dict[str, dict[str, Any]] = {}
         self.lacks = {  # Why an output has no head.
             "normalized": "only SpeechBrain models have statistics for their embeddings",
             "scores": "the checkpoint has no classifier",
@@ -59,9 +60,12 @@ class Encoder(ABC):
     @abstractmethod
     def _forward(self, batch: Batch) -> Rows: ...
 
-    @abstractmethod
     def _budget(self, gpu: bool) -> int:
         """The default `batch_frames`: enough to fill a GPU, or what a CPU's cache holds."""
+        return 1 << 16 if gpu else 2048
+
+    def add_head(self, output: Output, head: nn.Module, recipe: dict[str, Any]) -> None:
+        self.heads[output], self._head_recipes[output] = head, recipe
 
     def place(self, device: torch.device, dtype: torch.dtype) -> Self:
         self.model.to(device, dtype)
@@ -92,10 +96,13 @@ class Encoder(ABC):
         """A pool of live streams of raw audio, each of which may have `backlog` seconds waiting."""
         raise InputError(f"the model is {type(self.model).__name__}; expected a contextual block Transformer")
 
-    def fingerprint(self) -> str:
-        """A digest of the weights, dtype and settings. It ignores where and how the files were saved."""
-        digest = hashlib.sha256(json.dumps([self.recipe, self.sample_rate], sort_keys=True).encode())
-        for part in self.model, self.front or nn.Module(), self.heads:
+    def fingerprint(self, output: Output = "embeddings") -> str:
+        """A digest of the weights, dtype and settings behind `output`, wherever and however they were saved."""
+        self.check_output(output)
+        recipes = [self.recipe, self.sample_rate, *filter(None, [self._head_recipes.get(output)])]
+        digest = hashlib.sha256(json.dumps(recipes, sort_keys=True).encode())
+        head = self.heads[output] if output in self.heads else nn.Module()
+        for part in self.model, self.front or nn.Module(), head:
             for name, tensor in sorted(part.state_dict().items()):
                 digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
                 digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
@@ -109,7 +116,8 @@ class Encoder(ABC):
 
     def check_length(self, name: object, seconds: float) -> None:
         if seconds > self.max_seconds:
-            raise InputError(f"{name}: is {seconds:.1f} s long; expected at most {self.max_seconds:g} s")
+            length = f"{seconds:.1f} s" if math.isfinite(seconds) else "too"
+            raise InputError(f"{name}: is {length} long; expected at most {self.max_seconds:g} s")
         if not seconds:
             raise InputError(f"{name}: holds no samples")
         if round(seconds * self.sample_rate) < self.least:
@@ -117,9 +125,14 @@ class Encoder(ABC):
                 f"{name}: is {seconds:.4f} s long; expected at least {self.least / self.sample_rate:g} s"
             )
 
+    def measure(self, path: str) -> float:
+        """A file's length in seconds, which must be acceptable."""
+        self.check_length(path, seconds := audio.duration(path, self.max_seconds))
+        return seconds
+
     def read(self, path: str) -> Tensor:
-        """A file whose header has passed `check_length`."""
-        clip = audio.read_audio(path, self.sample_rate, self.max_seconds)
+        """A file that has passed `measure`."""
+        clip = audio.read_audio(path, self.sample_rate, self.max_seconds, self.channels)
         self.check_length(path, min(len(clip) / self.sample_rate, self.max_seconds))
         return clip
 
@@ -140,6 +153,7 @@ class Encoder(ABC):
         """Queue a batch's work on the device, without waiting for it."""
         with (
             torch.no_grad(),
+            torch.autocast("cuda" if self.device.type == "cuda" else "cpu", enabled=False),
             torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext(),
             settings.options(padding="ignore"),
         ):
@@ -159,6 +173,7 @@ class Encoder(ABC):
         results: dict[int, Tensor] = {}
         for group in self.groups([len(clip) / self.sample_rate for clip in clips]):
             rows = self.run(self.pack([clips[index] for index in group]), output)
+            rows = rows._replace(values=rows.values.to(self.dtype))
             results.update(zip(group, rows.split(), strict=True))
         return [results[index] for index in range(len(clips))]
 
@@ -175,9 +190,9 @@ class Encoder(ABC):
         pending = []
         for index, (clip, rate) in enumerate(zip(clips, rates, strict=True)):
             if isinstance(clip, str | os.PathLike):
-                self.check_length(clip, audio.duration(os.fspath(clip)))
+                self.measure(os.fspath(clip))
             else:
-                clips[index] = clip = audio.mono(f"waveforms[{index}]", clip)
+                clips[index] = clip = audio.as_samples(f"waveforms[{index}]", clip, self.channels)
                 self.check_length(f"waveforms[{index}]", len(clip) / audio.check_rate("sample_rate", rate))
             if not isinstance(clip, Tensor) or rate != self.sample_rate:
                 pending.append(index)

@@ -14,14 +14,17 @@ from fastenc.errors import InputError
 from fastenc.models.contextual.embedding import SUBSAMPLERS, subsampled
 from fastenc.models.contextual.encoder import ContextualBlockTransformerEncoder
 from fastenc.models.conv_encoder import ConvEncoder
+from fastenc.pretrained.audio import Channels
 from fastenc.pretrained.batches import Batch, Rows
-from fastenc.pretrained.documents import Document, accepted
+from fastenc.pretrained.documents import Document
 from fastenc.pretrained.encoder import Encoder
 from fastenc.pretrained.fbank import LogMel, Normalise, centred
 from fastenc.pretrained.pool import AudioPool
+from fastenc.pretrained.signatures import accepted
 from fastenc.pretrained.sources import Source
 from fastenc.pretrained.weights import check_counts, configuring, read_tensors, restored, tensor_of, under
 
+_FILTERS = "frontend.logmel.melmat"
 # What ESPnet's recipes decode with, and then what else training leaves.
 _PREFERRED = (
     *(f"valid.{metric}.{kind}.pth" for kind in ("ave", "ave_*", "best") for metric in ("acc", "loss", "*")),
@@ -33,6 +36,7 @@ class Recogniser(Encoder):
     """The contextual block Transformer, after the default front end."""
 
     model: ContextualBlockTransformerEncoder
+    channels: Channels = "first"
 
     def __init__(
         self,
@@ -66,6 +70,7 @@ class Filterbank(Encoder):
     """A separator's learned filterbank. The clips of a batch run as one signal."""
 
     model: ConvEncoder
+    channels: Channels = "first"
 
     def __init__(self, model: ConvEncoder, sample_rate: int, recipe: dict[str, Any]) -> None:
         super().__init__(model, sample_rate, recipe)
@@ -99,8 +104,11 @@ def packed_files(source: Source, meta: Document) -> tuple[str, str]:
 
 def best_weights(source: Source, config: str) -> str:
     names = source.names(posixpath.dirname(config) or ".")
+    # An average of the early epochs is only a snapshot.
+    whole = [name for name in names if not fnmatch(name, "*.till*epoch.pth")]
     for pattern in _PREFERRED:
-        if found := [name for name in names if fnmatch(posixpath.basename(name), pattern)]:
+        candidates = names if pattern == "*.pth" else whole
+        if found := [name for name in candidates if fnmatch(posixpath.basename(name), pattern)]:
             if not all(source.same(found[0], other) for other in found):
                 raise InputError(
                     f"has {len(found)} checkpoints, such as {found[-1]}; expected the path of one"
@@ -116,15 +124,24 @@ def load_espnet(
     sample_rate: int | None,
     content: Mapping[str, Any] | None = None,
 ) -> Encoder:
-    kinds = {"contextual_block_transformer": _recogniser, "conv": _filterbank}
+    kinds = ["contextual_block_transformer", "conv"]
     if (kind := _choice(config, "encoder", None)) not in kinds:
         raise InputError(
-            f"{config.name} has encoder: {kind}, which is not implemented; expected one of {list(kinds)}"
+            f"{config.name} has encoder: {kind}, which is not implemented; expected one of {kinds}"
         )
     weights = read_tensors(source, file) if content is None else content
     for key in "module", "state_dict", "model":  # DeepSpeed's, Lightning's and the trainer's own.
         weights = weights[key] if isinstance(weights.get(key), Mapping) else weights
-    return kinds[kind](config, weights, file, sample_rate)
+    for key in map(str, weights):
+        if key.startswith(("frontend.", "preencoder.")) and key != _FILTERS:
+            raise InputError(
+                f"{file} has {key}, with no place in the model; expected a front end without weights"
+            )
+    return (
+        _filterbank(config, weights, file, sample_rate)
+        if kind == "conv"
+        else _recogniser(config, weights, file)
+    )
 
 
 def _choice(config: Document, key: str, default: str | None) -> str | None:
@@ -142,7 +159,7 @@ def _hertz(value: Any) -> Any:
     return round(float(match[1]) * (1000 if match[2] else 1)) if match else value
 
 
-def _recogniser(config: Document, weights: Mapping[str, Any], file: str, sample_rate: int | None) -> Encoder:
+def _recogniser(config: Document, weights: Mapping[str, Any], file: str) -> Encoder:
     for key, expected in ("input_size", None), ("frontend", "default"), ("preencoder", None):
         if (found := _choice(config, key, expected)) != expected:
             raise InputError(
@@ -162,7 +179,7 @@ def _recogniser(config: Document, weights: Mapping[str, Any], file: str, sample_
         n_mels: int = 80,
     ) -> LogMel:
         taper = centred(window, n_fft if win_length is None else win_length, n_fft, hop_length)
-        filters = tensor_of(file, weights, "frontend.logmel.melmat")
+        filters = tensor_of(file, weights, _FILTERS)
         if filters.shape != (shape := (n_fft // 2 + 1, n_mels)):
             raise InputError(f"{file} has mel filters of shape {tuple(filters.shape)}; expected {shape}")
         taper = taper / n_fft**0.5 if normalized else taper
@@ -190,6 +207,8 @@ def _recogniser(config: Document, weights: Mapping[str, Any], file: str, sample_
     model = restored(partial(kind, **recipe["encoder"]), under("encoder.", weights), file)
     encoder = Recogniser(model, front, _hertz(recipe["frontend"].get("fs", 16000)), recipe)
     _add_level(encoder, config)
+    if encoder.level is not None:  # The host finds the peak before its front end drops the other channels.
+        encoder.channels = "all"
     return encoder
 
 
@@ -252,7 +271,8 @@ def _divided(clip: Tensor, size: Tensor) -> Tensor:
 
 
 def _scaled_to(peak: float, clip: Tensor) -> Tensor:
-    return _divided(clip * peak, clip.abs().max()) if len(clip) else clip
+    first = clip if clip.dim() == 1 else clip[:, 0]
+    return _divided(first * peak, clip.abs().max()) if len(clip) else clip
 
 
 def _unit_variance(clip: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from fastenc.pretrained.beats import is_beats, load_beats
 from fastenc.pretrained.documents import Document
 from fastenc.pretrained.encoder import MAX_SECONDS, Encoder
 from fastenc.pretrained.espnet import best_weights, load_espnet, packed_files
-from fastenc.pretrained.sources import Source, located
+from fastenc.pretrained.sources import Source, Unavailable, located
 from fastenc.pretrained.speechbrain import load_speechbrain
 from fastenc.pretrained.weights import read_tensors
 
@@ -69,8 +69,15 @@ def _checked_device(device: torch.device | str | None) -> torch.device:
 
 
 def _main_file(source: Source) -> str:
-    if name := next(filter(source.has, _DOCUMENTS), None):
-        return name
+    failures = []
+    for name in _DOCUMENTS:
+        try:
+            if source.has(name):
+                return name
+        except Unavailable as error:  # Offline, the cache may hold a later one.
+            failures.append(error)
+    if failures:
+        raise failures[0]
     found = [name for name in source.names(".") if name.endswith((".pt", ".pth"))]
     if len(found) != 1:
         raise InputError(
@@ -82,7 +89,7 @@ def _main_file(source: Source) -> str:
 
 def _open(source: Source, name: str, sample_rate: int | None) -> Encoder:
     if not source.has(name):
-        raise InputError(f"has no file {name}, or it could not be downloaded")
+        raise InputError(f"has no file {name}")
     if name.lower().endswith((".yaml", ".yml")):
         document = Document(source, name)
         if "yaml_files" in document:

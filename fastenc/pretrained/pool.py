@@ -13,7 +13,7 @@ from torch import Tensor
 from fastenc.errors import CapacityError, InputError
 from fastenc.models.contextual.encoder import ContextualBlockTransformerEncoder
 from fastenc.ops.framing import FrameStore
-from fastenc.pretrained.audio import Resampler, Waveform, check_rate, mono
+from fastenc.pretrained.audio import Resampler, Waveform, as_samples, check_rate
 from fastenc.pretrained.fbank import LogMel
 from fastenc.streaming.pool import StreamPool
 from fastenc.streaming.streams import Stream
@@ -98,7 +98,7 @@ class AudioPool:
         """Queue a copy of (samples,). There may be none."""
         if getattr(samples, "ndim", 1) != 1:  # A short chunk would not show which axis is time.
             raise InputError(f"samples has shape {tuple(samples.shape)}; expected (samples,)")
-        chunk = mono("samples", samples).cpu().numpy().copy()
+        chunk = as_samples("samples", samples).cpu().numpy().copy()
         with self._lock:
             signal = self._signals.get(stream) if isinstance(stream, Stream) else None
             if signal is None or signal.final or stream.closed:
@@ -114,7 +114,7 @@ class AudioPool:
 
     def step(self) -> dict[Stream, Tensor]:
         """Encode all that is ready: (new_frames, output_size) for each stream that has some, or that has ended."""
-        with self._stepping:
+        with self._stepping, torch.autocast(self._front.window.device.type, enabled=False):
             with self._lock, torch.no_grad():
                 work = {stream: signal for stream, signal in self._pending.items() if not stream.closed}
                 self._pending = {}

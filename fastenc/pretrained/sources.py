@@ -16,6 +16,10 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+))?", re.ASCII)
 _MAX_TEXT, _MAX_MEMBER = 1 << 24, 1 << 34
 
 
+class Unavailable(OSError):
+    """A file could not be fetched, so whether it exists is not known."""
+
+
 class Source(ABC):
     """Files under names relative to a root. No name reaches outside it."""
 
@@ -32,6 +36,10 @@ class Source(ABC):
     def has(self, name: str) -> bool:
         path = PurePosixPath(name)
         return bool(path.parts) and not path.is_absolute() and ".." not in path.parts and self._has(name)
+
+    def name_of(self, path: str) -> str | None:
+        """The name here of a path on this machine, if it has one."""
+        return None
 
     def text(self, name: str) -> str:
         with self.open(name, _MAX_TEXT) as file:
@@ -69,6 +77,18 @@ class Folder(Source):
             str(path.relative_to(self._root)) for path in self._path(folder).iterdir() if path.is_file()
         )
 
+    def name_of(self, path: str) -> str | None:
+        parts, root = Path(os.path.abspath(path)).parts, os.path.realpath(self._root)
+        for depth in range(len(parts) - 1, 0, -1):
+            # A relative path may be a Hub id, which only seems to start from the working directory.
+            if os.path.realpath(Path(*parts[:depth])) == root and (
+                os.path.isabs(path) or os.path.isfile(path)
+            ):
+                return "/".join(parts[depth:])
+        # A folder that has moved keeps its subfolders.
+        parts = PurePosixPath(path).parts
+        return next(filter(self.has, ("/".join(parts[start:]) for start in range(len(parts) - 1))), None)
+
     def same(self, first: str, second: str) -> bool:
         return self._path(first).samefile(self._path(second))
 
@@ -105,12 +125,21 @@ class Hub(Folder):
         return path
 
     def _has(self, name: str) -> bool:
-        from huggingface_hub.errors import EntryNotFoundError
+        from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
+        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
         try:
             return self._path(name).is_file()
-        except EntryNotFoundError:  # Also what a file that is not in the cache raises, when offline.
-            return False
+        except OSError as error:
+            if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+                return False
+            # The cache remembers what the Hub has said is absent.
+            if try_to_load_from_cache(self._repository, name, revision=self._revision) is _CACHED_NO_EXIST:
+                return False
+            raise Unavailable(f"{name} could not be fetched: {' '.join(str(error).split())}") from error
+
+    def name_of(self, path: str) -> str | None:
+        return None
 
     def names(self, folder: str) -> list[str]:
         from huggingface_hub import list_repo_files

@@ -277,3 +277,17 @@ def test_a_pool_takes_an_accelerated_encoder(layer):
         pool.push(stream, x[0, start : start + 30], final=start == 60)
         outputs += pool.step().values()
     assert_near(torch.cat(outputs), run(slow, x, torch.tensor([90]))[0])
+
+
+def test_encoders_in_slots_and_in_a_modules_plain_list_are_found():
+    class Slots:
+        __slots__ = "encoder", "unset"
+
+    slots, outer = Slots(), nn.Sequential(nn.Identity())
+    slots.encoder = encoder = theirs(Conv)
+    outer[0].encoders = [encoder]
+    for holder in slots, outer:
+        fastenc.accelerate(holder)
+        assert isinstance(encoder, Conv)
+        fastenc.restore(holder)
+        assert type(encoder) is host_class(Conv)

@@ -53,8 +53,9 @@ def test_workers_get_the_patch_and_the_flags_and_the_status_comes_back(tmp_path)
     assert result.stderr.count("fastenc: accelerated ConvEncoder") == 2
 
 
-def test_a_shell_recipe_gets_its_signals(tmp_path):
-    (tmp_path / "run.sh").write_text('#!/bin/sh\necho "$1"\nkill -PIPE $$\n')
+@pytest.mark.parametrize("shebang", ["#!/bin/sh\n", ""])
+def test_a_shell_recipe_gets_its_signals(tmp_path, shebang):
+    (tmp_path / "run.sh").write_text(shebang + 'echo "$1"\nkill -PIPE $$\n')
     (tmp_path / "run.sh").chmod(0o755)
     result = run(tmp_path, "./run.sh", "--stage")
     assert (result.returncode, result.stdout) == (-signal.SIGPIPE, "--stage\n")

@@ -320,3 +320,43 @@ def test_ranks_share_the_work_and_outlast_a_failure(speaker, tmp_path):
     assert result.returncode != 0
     for index in range(8):
         assert_holds(tmp_path / f"out/{index}.npy", speaker[1], tmp_path / f"in/{index}.wav")
+
+
+def test_files_that_it_did_not_write_are_kept(encode, tmp_path):
+    record("a.wav")
+    os.mkdir("out")
+    for text in '{"mine": 1}', '{"format": 1}', '{"format": 2}', "":
+        write_list(text, "out/fastenc.json")
+        assert encode("a.wav", "--overwrite")[0] == 2
+        assert (tmp_path / "out/fastenc.json").read_text() == text
+    os.unlink("out/fastenc.json")
+    os.symlink("unmounted.npy", "out/a.npy")
+    assert "--overwrite" in encode("a.wav")[2][0]
+    assert os.readlink("out/a.npy") == "unmounted.npy"
+
+
+def test_only_a_result_claims_the_folder(encode):
+    record("a.wav")
+    assert encode("absent.wav", "--write", "scores")[0] == 1
+    assert os.listdir("out") == []
+    assert encode("a.wav")[0] == 0
+    os.unlink("out/fastenc.json")
+    assert encode("a.wav", "--dtype", "bfloat16")[0] == 1
+    assert os.listdir("out") == ["a.npy"]
+    assert "1 already done" in encode("a.wav")[1]
+    assert os.path.exists("out/fastenc.json")
+
+
+def test_edited_labels_reach_the_manifest(encode, speaker_copy, tmp_path):
+    record("a.wav")
+    encode("a.wav", "--write", "scores")
+    (speaker_copy / "label_encoder.txt").write_text("'x' => 0\n'y' => 1\n'z' => 2\n")
+    assert "1 already done" in encode("a.wav", "--write", "scores", model=speaker_copy)[1]
+    assert json.loads((tmp_path / "out/fastenc.json").read_text())["labels"] == ["x", "y", "z"]
+
+
+def test_two_spellings_of_a_path_are_one_file(encode):
+    record("in/a.wav")
+    write_list("e in/a.wav\ne ./in/a.wav\ne in/../in//a.wav\n")
+    assert encode("wav.scp")[1].endswith("0 already done, 0 failed\n")
+    assert written() == ["e.npy"]

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -111,3 +112,20 @@ yaml_files: {asr_train_config: exp/asr/config.yaml}"""
     assert all("is no local path, and the Hugging Face Hub" in line for line in (absent, revision, uncached))
     assert not [path for _, path in requests if path.endswith(("lm.pth", "/a.pt", "README.md"))]
     assert ("GET", f"/lab/speaker/resolve/{COMMIT}/embedding_model.ckpt") in requests
+
+
+def test_a_file_that_cannot_be_fetched_is_not_taken_for_absent(speaker, tmp_path):
+    cache = tmp_path / "hub/models--lab--speaker"
+    snapshot = shutil.copytree(speaker[0], cache / "snapshots" / COMMIT)
+    (snapshot / "classifier.ckpt").unlink()
+    encoder = fastenc.load("lab/speaker", revision=COMMIT)
+    assert encoder.fingerprint() == fastenc.load(speaker[0]).fingerprint()
+    with pytest.raises(fastenc.InputError, match=r"classifier\.ckpt could not be fetched"):
+        encoder.classify([])
+    (cache / ".no_exist" / COMMIT).mkdir(parents=True)
+    (cache / ".no_exist" / COMMIT / "classifier.ckpt").touch()
+    with pytest.raises(fastenc.InputError, match=r"has no classifier\.ckpt"):
+        fastenc.load("lab/speaker", revision=COMMIT).classify([])
+    (snapshot / "embedding_model.ckpt").unlink()
+    with pytest.raises(fastenc.InputError, match=r"embedding_model\.ckpt could not be fetched"):
+        fastenc.load("lab/speaker", revision=COMMIT)

@@ -259,5 +259,85 @@ def test_fingerprints_are_those_that_output_folders_hold(speaker, recogniser, tm
         for part in filter(None, (encoder.model, encoder.front, encoder.heads)):
             for tensor in part.state_dict().values():
                 tensor.fill_(1)
-        found.append(encoder.fingerprint()[:12])
-    assert found == ["cb2bc61b2c4a", "f7630b889d48", "ba1abf82a2e0", "92b5c62d852b"]
+        found += [encoder.fingerprint(output)[:12] for output in ("embeddings", *encoder.heads)]
+    assert found == [
+        "979a1635ea4d",
+        "9410ca846d67",
+        "aeada83fedf4",
+        "f7630b889d48",
+        "ba1abf82a2e0",
+        "fdd99984a9ea",
+        "a9ae765a2d68",
+    ]
+
+
+def test_the_weights_are_the_file_that_paths_names(speaker, speaker_copy, tmp_path):
+    def name(path):
+        text = (speaker[0] / "hyperparams.yaml").read_text()
+        changes = {"!ref <pretrained_path>/embedding_model.ckpt": path}
+        (speaker_copy / "hyperparams.yaml").write_text(published.edited(text, changes))
+
+    weights = torch.load(speaker_copy / "embedding_model.ckpt")
+    (speaker_copy / "tuned").mkdir()
+    torch.save(weights | {"fc.conv.bias": torch.ones(12)}, speaker_copy / "tuned/embedding_model.ckpt")
+    for root in speaker_copy, tmp_path / "moved", "!ref <pretrained_path>":
+        name(f"{root}/tuned/embedding_model.ckpt")
+        assert fastenc.load(speaker_copy).model.state_dict()["fc.conv.bias"].eq(1).all()
+    for root in speaker_copy, "!ref <pretrained_path>":
+        for absent in "finetuned.ckpt", "gone/embedding_model.ckpt":
+            name(f"{root}/{absent}")
+            with pytest.raises(fastenc.InputError, match=f"has no {absent}"):
+                fastenc.load(speaker_copy)
+
+
+def test_the_rate_is_the_audio_normalizers(tmp_path):
+    normalizer = "classes: 3\naudio_normalizer: !new:speechbrain.dataio.preprocess.AudioNormalizer"
+    host = published.speechbrain_folder(
+        tmp_path, {"left_frames: 0": "sample_rate: 8000", "classes: 3": normalizer}
+    )
+    assert fastenc.load(tmp_path).sample_rate == host.audio_normalizer.sample_rate == 16000
+
+
+def test_fastencs_own_classes_may_be_named(speaker, speaker_copy):
+    path = speaker_copy / "hyperparams.yaml"
+    path.write_text(published.edited(path.read_text(), {"speechbrain.lobes.models.ECAPA_TDNN.": "fastenc."}))
+    assert fastenc.load(speaker_copy).fingerprint("scores") == fastenc.load(speaker[0]).fingerprint("scores")
+
+
+@pytest.mark.parametrize("peak", [None, 0.5])
+def test_espnet_hears_the_first_channel(tmp_path, peak):
+    host = published.recogniser_folder(tmp_path, speech_volume_normalize=peak)
+    stereo = torch.stack(sounds(6000, 6000), 1) * torch.tensor([0.1, 1])
+    for rate in 16000, 22050:
+        soundfile.write(tmp_path / "a.wav", stereo.numpy(), rate, "FLOAT")
+        x = stereo if rate == 16000 else torch.from_numpy(soxr.resample(stereo.numpy(), rate, 16000))
+        expected = host(x if peak is None else x * peak / x.abs().max())
+        assert_each_near(
+            fastenc.load(tmp_path).encode([stereo, stereo.T, tmp_path / "a.wav"], rate), [expected] * 3
+        )
+
+
+def test_a_fingerprint_covers_only_the_head_in_use(speaker, speaker_copy):
+    (speaker_copy / "mean_var_norm_emb.ckpt").unlink()
+    torch.save({"weight": torch.ones(3, 12)}, speaker_copy / "classifier.ckpt")
+    changed, whole = fastenc.load(speaker_copy), fastenc.load(speaker[0])
+    assert changed.fingerprint() == whole.fingerprint()
+    assert changed.fingerprint("scores") != whole.fingerprint("scores")
+
+
+def test_results_have_the_encoders_dtype(speaker, recogniser):
+    clips, half = sounds(6000), fastenc.load(speaker[0], "cpu", torch.bfloat16)
+    assert half.classify(clips)[0].dtype == half.encode(clips, normalize=True)[0].dtype == torch.bfloat16
+    encoder = fastenc.load(recogniser[0], "cpu")
+    pool = encoder.pool(1)
+    pool.push(stream := pool.open(), clips[0], final=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        results = [*encoder.encode(clips), pool.step()[stream]]
+    assert [result.dtype for result in results] == [torch.float32] * 2
+    assert_each_near(results, [recogniser[1](clips[0])] * 2)
+
+
+def test_an_average_of_early_epochs_is_not_preferred(recogniser, recogniser_copy):
+    (recogniser_copy / "valid.acc.ave_10best.pth").rename(recogniser_copy / "valid.acc.best.pth")
+    (recogniser_copy / "valid.acc.ave_10best.till10epoch.pth").touch()
+    assert fastenc.load(recogniser_copy).fingerprint() == fastenc.load(recogniser[0]).fingerprint()

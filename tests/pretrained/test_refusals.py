@@ -36,6 +36,8 @@ def rewrite(path, changes):
         ({"n_mels: 24": "mels: 24"}, "refers to <n_mels>"),
         ({"n_mels: 24": "n_mels: !PLACEHOLDER"}, "is !PLACEHOLDER"),
         ({"n_mels: 24": "n_mels: [24"}, "not valid YAML: .* line 3"),
+        ({"n_mels: 24": "n_mels: !!bool a"}, "does not fit its !! tag"),
+        ({"n_mels: 24": "n_mels: !!timestamp a"}, "does not fit its !! tag"),
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else "",
 )
@@ -111,7 +113,7 @@ def test_tags_and_pickles_never_run(speaker_copy, tmp_path):
 
 def test_missing_files(speaker_copy, tmp_path):
     (speaker_copy / "classifier.ckpt").unlink()
-    with pytest.raises(InputError, match="has no classifier"):
+    with pytest.raises(InputError, match=r"has no classifier\.ckpt"):
         fastenc.load(speaker_copy).classify(sounds(4000))
     (speaker_copy / "embedding_model.ckpt").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(InputError, match="Git LFS pointer"):
@@ -179,3 +181,26 @@ def test_bad_arguments(speaker, keywords, message):
 def test_bad_clips(speaker, waveforms, rate, message):
     with pytest.raises(InputError, match=message):
         fastenc.load(speaker[0]).encode(waveforms, rate)
+
+
+@pytest.mark.parametrize("width", [0, 5])
+def test_statistics_of_the_wrong_width(speaker_copy, width):
+    state = {"glob_mean": torch.zeros(width), "glob_std": torch.ones(width)}
+    torch.save(state, speaker_copy / "mean_var_norm_emb.ckpt")
+    with pytest.raises(InputError, match=r"in mean_var_norm_emb\.ckpt; expected \(12,\)"):
+        fastenc.load(speaker_copy).encode(sounds(4000), normalize=True)
+
+
+def test_missing_labels_are_named(speaker_copy):
+    (speaker_copy / "label_encoder.txt").unlink()
+    encoder = fastenc.load(speaker_copy)
+    with pytest.raises(InputError, match=r"has no label_encoder\.txt"):
+        encoder.classify(sounds(4000))
+
+
+@pytest.mark.parametrize("key", ["preencoder.w", "frontend.frontend.wpe.w"])
+def test_a_spare_weight_before_the_encoder(recogniser_copy, key):
+    (path,) = recogniser_copy.glob("*.pth")
+    torch.save(torch.load(path) | {key: torch.ones(1)}, path)
+    with pytest.raises(InputError, match=f"has {key}, with no place"):
+        fastenc.load(recogniser_copy)

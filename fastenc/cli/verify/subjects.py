@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 import fastenc
+from fastenc.cli.verify.measure import through_pool
 from fastenc.models.beats.encoder import MICROSOFT_STATISTICS
 from fastenc.precision import compute_dtype
 from fastenc.pretrained.fbank import log_mel
@@ -67,14 +68,7 @@ def _pool(model: Any, clips: list[Tensor]) -> list[Tensor]:
             copy.deepcopy(model).to(compute_dtype(clips[0])), capacity=len(clips)
         )
     pool = model.verify_pool
-    outputs: dict[fastenc.Stream, list[Tensor]] = {pool.open(): [] for _ in clips}
-    for start in range(0, max(map(len, clips)), _CHUNK):
-        for stream, clip in zip(outputs, clips, strict=True):
-            if start < len(clip):
-                pool.push(stream, clip[start : start + _CHUNK], final=start + _CHUNK >= len(clip))
-        for stream, frames in pool.step().items():
-            outputs[stream].append(frames)
-    return [torch.cat(parts) for parts in outputs.values()]
+    return through_pool(pool, [pool.open() for _ in clips], clips, _CHUNK)
 
 
 def _framed(model: Any, clips: list[Tensor]) -> list[Tensor]:

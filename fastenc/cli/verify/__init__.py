@@ -10,9 +10,10 @@ import torch
 from tabulate import tabulate
 from torch import Tensor
 
-from fastenc.cli.check import Mode, Result, check
-from fastenc.cli.checkpoint import check_checkpoint
-from fastenc.cli.subjects import SUBJECTS
+from fastenc.cli.verify.checkpoint import check_checkpoint
+from fastenc.cli.verify.measure import Mode, Result
+from fastenc.cli.verify.seeded import check
+from fastenc.cli.verify.subjects import SUBJECTS
 from fastenc.errors import InputError
 from fastenc.kernels.runtime import Target, probe
 from fastenc.pretrained import Encoder, load

@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 
 import fastenc
-from fastenc.cli.check import Mode, Result, medians, worst
+from fastenc.cli.verify.measure import Mode, Result, host_twin, limit_of, medians, through_pool, traced, worst
 from fastenc.errors import InputError
 from fastenc.pretrained import Encoder
 from fastenc.pretrained.beats import Tagger
 from fastenc.pretrained.espnet import Recogniser
-from fastenc.pretrained.speechbrain import Speaker, with_activation
-from fastenc.testing.contract import MODEL_TOLERANCE
-from fastenc.testing.originals import original
+from fastenc.pretrained.hyperparams import with_activation
+from fastenc.pretrained.speechbrain import Speaker
 
 Call = Callable[[list[Tensor]], list[Tensor]]
 _PACKET = 0.32  # Seconds.
@@ -42,14 +41,14 @@ def _upstream(encoder: Encoder, device: torch.device) -> Call | None:
     elif isinstance(encoder, Tagger):
         statistics = {name: getattr(ours, name) for name in ("fbank_mean", "fbank_std")}
         settings = {"input_size": 1, "beats_config": settings | {"use_flash_attn": False}, **statistics}
+    if (theirs := host_twin(ours, settings)) is None:
+        return None
+    theirs.to(device)
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            theirs = original(type(ours))(**settings)
             front = encoder.front and _their_front_end(encoder)
     except ImportError:
         return None
-    theirs.load_state_dict(theirs.state_dict() | ours.state_dict())  # ESPnet's BEATs has two constants more.
-    theirs.to(device).eval()
 
     def one(clip: Tensor) -> Tensor:
         x = (clip if encoder.level is None else encoder.level(clip))[None]
@@ -66,18 +65,7 @@ def _upstream(encoder: Encoder, device: torch.device) -> Call | None:
 
 def _pooled(encoder: Encoder, capacity: int) -> Call:
     pool, size = encoder.pool(capacity), round(_PACKET * encoder.sample_rate)
-
-    def call(clips: list[Tensor]) -> list[Tensor]:
-        outputs: dict[fastenc.Stream, list[Tensor]] = {pool.open(encoder.sample_rate): [] for _ in clips}
-        for start in range(0, max(map(len, clips)), size):
-            for stream, clip in zip(outputs, clips, strict=True):
-                if start < len(clip):
-                    pool.push(stream, clip[start : start + size], final=start + size >= len(clip))
-            for stream, frames in pool.step().items():
-                outputs[stream].append(frames)
-        return [torch.cat(parts) for parts in outputs.values()]
-
-    return call
+    return lambda clips: through_pool(pool, [pool.open(encoder.sample_rate) for _ in clips], clips, size)
 
 
 def _alone(encoder: Encoder, clips: list[Tensor]) -> list[Tensor]:
@@ -93,16 +81,14 @@ def check_checkpoint(loaded: Encoder, mode: Mode, clips: list[Tensor]) -> Iterat
     if theirs is not None:
         theirs = torch.autocast(mode.device.type, mode.dtype, enabled=not strict)(theirs)
     expected = None if theirs is None else theirs(clips)
-    limit = MODEL_TOLERANCE if strict else 2 * worst(expected or _alone(encoder, clips), exact)
+    limit = limit_of(mode, exact, lambda: expected or _alone(encoder, clips))
     calls: dict[str, Call] = {name: lambda clips: encoder.encode(clips, encoder.sample_rate)}
     if isinstance(encoder, Recogniser):
         with suppress(InputError):  # Not every recogniser can stream.
             calls[f"{name}, pooled"] = _pooled(encoder, len(clips))
     for label, call in calls.items():
-        actual: list[Tensor] = []
-        steps = fastenc.explain(lambda: actual.extend(call(clips)))  # noqa: B023
+        actual, path = traced(partial(call, clips))
         timed = [partial(call, clips), *([partial(theirs, clips)] if theirs and label == name else [])]
         ours, baseline = [*medians([*timed], mode.device), None][:2]
-        path = " + ".join(sorted({step.path for step in steps}))
         against = None if expected is None else worst(actual, expected)
         yield label, Result(path, worst(actual, exact), limit, against, ours, baseline)

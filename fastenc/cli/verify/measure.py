@@ -1,0 +1,93 @@
+"""What every row of `fastenc verify` shares: the host's twin, the limit, the errors and the times."""
+
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import fastenc
+from fastenc.testing.contract import MODEL_TOLERANCE, relative_error
+from fastenc.testing.originals import original
+
+_ROUNDS, _SECONDS = 5, 3.0
+
+
+class Mode(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+    interpreted: bool = False  # On the narrow model.
+
+    @property
+    def fused(self) -> bool:
+        return self.interpreted or self.device.type == "cuda"
+
+
+class Result(NamedTuple):
+    path: str
+    error: float  # The worst clip's, against float64.
+    limit: float
+    upstream_error: float | None
+    seconds: float | None
+    baseline_seconds: float | None
+
+    @property
+    def ok(self) -> bool:
+        # In 16 bits the two may lie on opposite sides of the truth, and upstream's own error is half the limit.
+        slack = 1 if self.limit == MODEL_TOLERANCE else 1.5
+        return self.error <= self.limit and (self.upstream_error or 0) <= slack * self.limit
+
+
+def worst(actual: list[Tensor], expected: list[Tensor]) -> float:
+    return max(relative_error(*pair) for pair in zip(actual, expected, strict=True))
+
+
+def medians(calls: list[Callable[[], object]], device: torch.device) -> list[float]:
+    """Interleaved, so that a drifting machine favours no one."""
+    times: list[list[float]] = [[] for _ in calls]
+    while len(times[0]) < _ROUNDS and sum(map(sum, times)) < _SECONDS:
+        for call, samples in zip(calls, times, strict=True):
+            start = time.perf_counter()
+            call()
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            samples.append(time.perf_counter() - start)
+    return [statistics.median(samples) for samples in times]
+
+
+def limit_of(mode: Mode, exact: list[Tensor], peer: Callable[[], list[Tensor]]) -> float:
+    """The contract's tolerance. In 16 bits it is twice the error of `peer`, in the same precision."""
+    return MODEL_TOLERANCE if mode.dtype == torch.float32 else 2 * worst(peer(), exact)
+
+
+def host_twin(ours: nn.Module, settings: dict[str, Any]) -> nn.Module | None:
+    """The host's class with the same weights, or None if the host is not installed."""
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            theirs = original(type(ours))(**settings)
+    except ImportError:
+        return None
+    theirs.load_state_dict(theirs.state_dict() | ours.state_dict())  # ESPnet's BEATs has two constants more.
+    return theirs.eval()
+
+
+def traced(call: Callable[[], list[Tensor]]) -> tuple[list[Tensor], str]:
+    """The results, and the paths that their ops took."""
+    results: list[Tensor] = []
+    steps = fastenc.explain(lambda: results.extend(call()))
+    return results, " + ".join(sorted({step.path for step in steps}))
+
+
+def through_pool(pool: Any, streams: list[fastenc.Stream], clips: list[Tensor], size: int) -> list[Tensor]:
+    """Each clip's frames, when all are pushed `size` rows at a time."""
+    outputs: dict[fastenc.Stream, list[Tensor]] = {stream: [] for stream in streams}
+    for start in range(0, max(map(len, clips)), size):
+        for stream, clip in zip(outputs, clips, strict=True):
+            if start < len(clip):
+                pool.push(stream, clip[start : start + size], final=start + size >= len(clip))
+        for stream, frames in pool.step().items():
+            outputs[stream].append(frames)
+    return [torch.cat(parts) for parts in outputs.values()]

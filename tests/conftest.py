@@ -15,6 +15,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # For the processes that tests start.
 
 CUDA = torch.cuda.is_available()
 

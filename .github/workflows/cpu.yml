@@ -25,6 +25,7 @@ jobs:
           - { python: "3.12", torch: "2.11.0", lint: false }
     env:
       TORCH: ${{ matrix.torch }}
+      FASTENC_ALL_BUILDS: "1"
       PIP_NO_CACHE_DIR: "1" # PyTorch's CUDA libraries would fill the disk if kept twice.
     steps:
       - uses: actions/checkout@v5

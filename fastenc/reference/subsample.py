@@ -31,6 +31,8 @@ def _images(origins: Tensor, window: int, hop: int, joining: bool) -> tuple[Tens
     if not joining or not len(origins):
         return rows, None
     apart = (origins[1:] != origins[:-1] + hop) | (origins[:-1] < 0)
+    if 8 * apart.sum() > len(origins):  # Each gap costs an output row.
+        return rows, None
     places = F.pad((1 + apart * ((window - 1) // hop)).cumsum(0), (1, 0))
     image = rows.new_full((int(places[-1]) * hop + window,), -1)
     image[places[:, None] * hop + within] = rows

@@ -149,5 +149,5 @@ def test_the_sweep_finds_the_models_launches(fused, tiny):
 def test_a_fallback_is_reported(tiny):
     with fastenc.options(backend="reference"):
         found = list(paths.fallbacks([Job(CONTEXTUAL, 1, 2), ONE_CLIP[-1]], [torch.float32]))
-    assert {"block_attention", "carry", "encode_waveform"} <= {line.split(": ")[1] for line in found}
+    assert {"self_attention", "carry", "encode_waveform"} <= {line.split(": ")[1] for line in found}
     assert found[-1] == f"framing: the extension has no code for {DEVICE}"

@@ -76,3 +76,19 @@ def test_bad_input():
         model(torch.randn(1, 50, 2), 0)
     with pytest.raises(fastenc.InputError, match=r"expected \(batch, frames, 32\)"):
         model.forward_streaming(torch.randn(1, 5, 31))
+
+
+@pytest.mark.parametrize("slab", [600, 6000, 1 << 21])
+@pytest.mark.parametrize("large", [1, 1 << 21])
+@torch.no_grad()
+def test_each_route_on_the_cpu_gives_upstreams_output(monkeypatch, large, slab):
+    monkeypatch.setattr("fastenc.reference.encode_waveform._SMALL", 1)
+    monkeypatch.setattr("fastenc.reference.encode_waveform._LARGE", large)
+    monkeypatch.setattr("fastenc.reference.encode_waveform._CACHED", slab)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    x = torch.randn(3, 1000)[:, 3:780]
+    actual, expected = (
+        model(x, torch.tensor([777] * 3))[0] for model in pair(fastenc.ConvEncoder, channel=70)
+    )
+    assert_near(actual, expected, 1e-6)
+    assert actual.stride() == expected.stride()

@@ -30,6 +30,16 @@ def test_subsample(device, dtype, kind):
     check(ops.subsample, *args, dtype=dtype, device=device)
 
 
+@torch.no_grad()
+def test_subsample_joins_long_runs_of_windows_on_the_cpu():
+    x, source = items([130, 2, 61, 90], 15, packed=False)
+    origins = Embedding.plan(source.lengths, source.pitch, SUBSAMPLERS["conv2d"]).origins
+    args = origins, (dense(4, 1, 3, 3), dense(4, 4, 3, 3)), (2, 2), dense(4, 12)
+    joined = ops.subsample(x, *args)
+    with torch.enable_grad():
+        assert_near(joined, ops.subsample(x.requires_grad_(), *args), 1e-6)
+
+
 def test_subsample_across_tiles_of_channels(fused):
     x, source = items([11], 11, packed=True)
     origins = Embedding.plan(source.lengths, 11, SUBSAMPLERS["conv2d"]).origins

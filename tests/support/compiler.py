@@ -1,5 +1,6 @@
 """Turn launches on CPU tensors into compilations for a named GPU, and read what the compiler made."""
 
+import os
 import re
 import subprocess
 import tempfile
@@ -79,14 +80,16 @@ PRECISIONS = {
     "tf32": (torch.float32, False, True),
     "strict": (torch.float32, False, False),
 }
+# Compiling is most of the suite's time, so by default each target and each precision appears, but not each pair.
+_BUILDS = {
+    "sm_80": ["bf16", "fp16"],
+    "sm_89": ["bf16", "tf32"],
+    "sm_90": ["bf16", "autocast", "tf32", "strict"],
+}
+if os.environ.get("FASTENC_ALL_BUILDS"):
+    _BUILDS = dict.fromkeys(TARGETS, PRECISIONS)
 every_build = pytest.mark.parametrize(
-    ("arch", "precision"),
-    [
-        (arch, precision)
-        for arch in TARGETS
-        for precision in PRECISIONS
-        if precision != "autocast" or arch == "sm_90"
-    ],
+    ("arch", "precision"), [(arch, precision) for arch in TARGETS for precision in _BUILDS[arch]]
 )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Value = TypeVar("Value")
@@ -12,6 +13,11 @@ Value = TypeVar("Value")
 def symbolic() -> bool:
     """When true, a branch on a length would tie the graph to that length."""
     return torch.compiler.is_compiling()
+
+
+def transformed() -> bool:
+    """Whether tensors may carry a batch axis or a tangent, which only PyTorch's ordinary operators pass on."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def untraced(function: Function) -> Function:

@@ -64,7 +64,8 @@ def _affine(module: nn.Module, shape: tuple[int, ...] | None) -> tuple[Tensor, T
     found: Any = module._parameters if "weight" in module._parameters else vars(module)
     weight, bias = found.get("weight"), found.get("bias")
     if ordinary(weight) and ordinary(bias) and (shape is None or weight.shape == shape):
-        return weight.contiguous(), bias.contiguous()
+        # Ops lay out a deep 2-D convolution themselves, which is free if it is channels-last already.
+        return weight if weight.dim() == 4 and weight.shape[1] > 1 else weight.contiguous(), bias.contiguous()
     return None
 
 

@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from fastenc import settings, tracing
 from fastenc.errors import BackendError
@@ -13,7 +12,7 @@ from fastenc.kernels import runtime
 from fastenc.ops import library
 from fastenc.ops.autograd import differentiably
 from fastenc.ops.fused import fused, settled
-from fastenc.symbolic import untraced
+from fastenc.symbolic import transformed, untraced
 
 Result = TypeVar("Result")
 Limits = Callable[[Any], str | None]
@@ -74,7 +73,7 @@ def _obstacle(name: str, args: tuple[Any, ...], limits: Limits | None, backend: 
             return "it writes in place, and the call is being compiled"
         if backend == "auto" and torch.compiler.is_exporting():
             return "an exported program should run without fastenc"
-    elif torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    elif transformed():
         return "the call is under torch.func or forward-mode differentiation"
     elif torch.jit.is_tracing():
         return "torch.jit.trace cannot see a kernel"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastenc.parameters import Dropout
-from fastenc.symbolic import symbolic
+from fastenc.symbolic import symbolic, transformed
 
 # Odd, and below 2³¹ so that products fit 64 bits.
 ODD, FIRST, SECOND = 0x61C88647, 0x21F0AAAD, 0x735A2D97
@@ -47,7 +47,7 @@ def dropout(x: Tensor, drop: Dropout | None, rows: Tensor | None = None) -> Tens
 def rectified(x: Tensor, drop: Dropout) -> Tensor:
     """`dropout(relu(x))` without the gain, perhaps in place. The ReLU's backward covers the mask too."""
     draws, highest = _draws(drop, torch.arange(x.shape[0], device=x.device), x.shape[1])
-    if symbolic() or x.dtype != torch.float32:
+    if symbolic() or transformed() or x.dtype != torch.float32:
         return x.masked_fill(draws <= highest, 0).relu_()
     x.detach().view(torch.int32).mul_(draws.gt_(highest))  # Twice as fast as anything that involves booleans.
     return x.relu_()

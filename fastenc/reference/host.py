@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastenc.symbolic import symbolic
+from fastenc.symbolic import symbolic, transformed
 
 _ONEDNN = torch.backends.mkldnn.is_available()
 _ARM = platform.machine() in ("aarch64", "arm64")
@@ -35,7 +35,9 @@ def recording(*tensors: Tensor | None) -> bool:
 
 def cpu_inference(x: Tensor, *parameters: Tensor) -> bool:
     """Whether calls that have no gradient, and that a tracer would not know, may be used."""
-    return x.is_cpu and not symbolic() and x.numel() > 0 and not recording(x, *parameters)
+    return (
+        x.is_cpu and not symbolic() and x.numel() > 0 and not recording(x, *parameters) and not transformed()
+    )
 
 
 def empty(like: Tensor, *shape: int) -> Tensor:

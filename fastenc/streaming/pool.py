@@ -1,6 +1,5 @@
 """Many live streams of one encoder, stepped together."""
 
-import copy
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -15,6 +14,7 @@ from fastenc.models.checks import check_at_least, check_lengths, check_shape
 from fastenc.models.contextual.encoder import ContextualBlockTransformerEncoder
 from fastenc.models.contextual.positions import scale_of
 from fastenc.streaming.engine import Engine
+from fastenc.streaming.snapshot import snapshot
 from fastenc.streaming.streams import Roster, Stream, Work
 
 
@@ -38,7 +38,7 @@ class StreamPool:
             raise InputError(
                 "the encoder's block_size is 0; expected blocks, as a pool emits before streams end"
             )
-        self._encoder = copy.deepcopy(encoder).eval().requires_grad_(False)
+        self._encoder = snapshot(encoder, encoder.output_size())
         if scale_of(self._encoder.pos_enc) is None:
             kind = type(encoder.pos_enc).__name__
             raise InputError(

@@ -53,10 +53,15 @@ def _feed_forward(
     # Fresh 32-bit offsets: keeping `row` alive through the loop would spill.
     begin, r = tl.program_id(0).to(tl.int64) * BM, tl.arange(0, BM)
     live = r < (rows - begin).to(tl.int32)
-    if outer is not None:
-        y = thinned(y, outer, (begin + r)[:, None], n[None, :])
-        y += common.load_tile(residual + begin * D + r * D, live, n, D).to(tl.float32)
-    common.store_tile(out + begin * D + r * D, live, n, D, y)
+    if outer is None:
+        common.store_tile(out + begin * D + r * D, live, n, D, y)
+    else:  # In halves, which leaves registers for the mask and the residual.
+        halves = tl.split(tl.permute(tl.reshape(y, (BM, 2, BN // 2)), (0, 2, 1)))
+        for half in tl.static_range(2):
+            c = half * (BN // 2) + tl.arange(0, BN // 2)
+            part = thinned(halves[half], outer, (begin + r)[:, None], c[None, :])
+            part += common.load_tile(residual + begin * D + r * D, live, c, D).to(tl.float32)
+            common.store_tile(out + begin * D + r * D, live, c, D, part)
 
 
 def _tile(width: int, target: Target) -> Tile | None:

@@ -34,8 +34,13 @@ def direct(batch: Tensor, direction: Tensor, scales: Tensor) -> Tensor:
     """The convolution of (items, time, channels), which stays channels-last."""
     (_, length, channels), (_, depth, taps) = batch.shape, direction.shape
     weight = direction * scales
+    if symbolic():  # Inductor fails to order the strides of a channels-last image whose length is a formula.
+        y = F.conv1d(
+            batch.mT.contiguous(), weight.to(batch.dtype), padding=taps // 2, groups=channels // depth
+        )
+        return y[..., :length].mT
     # Taps that only ever meet the padding are left out.
-    unused, end = (0, taps) if symbolic() else (max(0, taps // 2 - length + 1), taps // 2 + length)
+    unused, end = max(0, taps // 2 - length + 1), taps // 2 + length
     filters = weight[:, :, None, unused:end].to(batch.dtype, memory_format=torch.channels_last)
     image = batch[:, None].permute(0, 3, 1, 2)
     y = F.conv2d(image, filters, padding=(0, taps // 2 - unused), groups=channels // depth)

@@ -11,7 +11,14 @@ from tests.support.models import Ecapa, Transformer, small
 
 @pytest.mark.parametrize(
     ("kind", "changes"),
-    [(Ecapa, {}), (Transformer, {}), (Transformer, {"block_size": 0}), (fastenc.ConvEncoder, {})],
+    [
+        (Ecapa, {}),
+        (Transformer, {}),
+        (Transformer, {"block_size": 0}),
+        # On the CPU, outputs of 1 to 8 MB take a second buffer. These stay below that range, and above it.
+        (fastenc.ConvEncoder, {"channel": 12}),
+        (fastenc.ConvEncoder, {"channel": 1280}),
+    ],
 )
 @torch.no_grad()
 def test_ten_times_the_length_takes_at_most_ten_times_the_memory(kind, changes):

@@ -133,7 +133,7 @@ def poisoned() -> Iterator[None]:
     def filling(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
         def filled(*args: Any, **keywords: Any) -> Tensor:
             fresh = allocate(*args, **keywords)
-            return fresh.fill_(torch.nan) if fresh.is_floating_point() else fresh
+            return fresh.fill_(torch.nan) if fresh.is_floating_point() and not fresh.requires_grad else fresh
 
         return filled
 
